@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from stallwatch import _phases as phases
+from stallwatch._redaction import redacted
 from stallwatch._wire import Frame, Thread
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/]+)")
@@ -53,7 +54,7 @@ def stuck_frame(threads: Sequence[Thread]) -> Frame | None:
 
 def format_threads(threads: Sequence[Thread]) -> str:
     lines = []
-    for thread in threads:
+    for thread in map(redacted, threads):
         lines.append(f"Thread {thread.name} (most recent call last):")
         for frame in thread.frames:
             lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')

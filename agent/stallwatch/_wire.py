@@ -115,6 +115,7 @@ class Facts(_Message):
     model_signature: Name | None = None  # equal among workers that run the same model
     shm_total_mib: float | None = None
     loader_workers: Count = 0
+    launcher_id: Name | None = None  # the process id in the hello of its `stallwatch run`
 
 
 class Status(_Message):

@@ -32,6 +32,7 @@ class Process:
     testimony: wire.Testimony | None = None
     gpus: Sequence[wire.Gpu] = ()  # those it samples, not those it uses
     backlog_s: float = 0.0  # how far its rows lag behind its status, as after an outage
+    id: str = ""  # from its hello
 
     @property
     def has_ended(self) -> bool:

@@ -81,7 +81,9 @@ MESSAGES = {
     "unpicklable": ["Can't pickle local object 'main.<locals>.hook'"],
     "duplicate_gpu": [
         "NCCL error in: x.cpp:1, invalid usage\nncclInvalidUsage: This usually reflects\n"
-        "Last error:\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 1a000"
+        "Last error:\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 1a000",
+        "NCCL error in: x.cpp:1, invalid usage\nLast error:\nMultiple Ranks are using the same "
+        "GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this configuration.",
     ],
     "monitored_barrier": ["[Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 2000 ms"],
     "collective_mismatch": ["Detected mismatch between collectives on ranks. Rank 0 is running"],

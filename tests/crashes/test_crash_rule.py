@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from crashes.samples import (
 from stallwatch import _wire as wire
 from stallwatch._errors.table import KINDS
 from stallwatch_server.diagnosis.rules.crash import judge
+from stallwatch_server.diagnosis.run_state import run_state
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Process, Snapshot, Window
 
@@ -61,7 +64,7 @@ def brief(*arguments, **options):
 @pytest.mark.parametrize("kind", [k for k in KINDS if k.role == "cause"], ids=lambda k: k.cause)
 def test_every_cause_names_its_rank_and_line(kind):
     for message in MESSAGES[kind.cause]:
-        suspects = [0, 1] if kind.names else [1]
+        suspects = kind.ranks_named_in(message) or [1]
         assert brief([victim(0), raised(1, message, at=1)]) == (kind.cause, suspects, 5)
 
 
@@ -134,6 +137,15 @@ CASES = {
     "no rank: a shell's code": ([], [launcher(exit_code=137)], ("killed", [], None)),
     "no rank: no word": ([], [launcher("usage: x", exit_code=2)], ("exit_code", [], None)),
     "a survived error": ([], [launcher(OOM, signal="SIGKILL")], ("killed", [], None)),
+    "a scheduler's warning": (
+        [victim(0), gone(1, signal="SIGUSR1")], [], ("unhandled_signal", [1], None)),
+    "a closed pipe": (
+        [gone(0, signal="SIGPIPE")], [launcher(signal="SIGPIPE")], ("unhandled_signal", [0], None)),
+    "exit code 143, with no signal in sight": (
+        [gone(0, exit_code=143)], [launcher(exit_code=143)], ("terminated", [0], None)),
+    "one rank is sent SIGTERM": (
+        [gone(0, signal="SIGTERM"), gone(1, signal="SIGTERM")],
+        [launcher(summary({1: -15}, closed=[0]))], ("terminated", [1], None)),
     "ctrl-c": ([raised(0, "", "KeyboardInterrupt"), victim(1)], [], []),
     "a handler's customary code": ([gone(0, exit_code=143), victim(1)], [], []),
     "a scheduler": ([gone(0, signal="SIGTERM"), victim(1)], [], []),
@@ -150,6 +162,23 @@ CASES = {
 def test_the_first_cause_is_named(case):
     ranks, launchers, expected = CASES[case]
     assert brief(ranks, launchers) == expected
+
+
+ENDS = [{"exit_code": code} for code in (0, 1, 130, 138, 141, 143)] + [
+    {"signal": f"SIG{name}"} for name in ("INT", "TERM", "QUIT", "USR1", "PIPE", "ALRM", "KILL")
+]
+
+
+def test_however_the_processes_end_a_failed_run_has_one_finding():
+    makers = [*(functools.partial(gone, **end) for end in ENDS), gone, victim]
+    commands = [[], *([launcher(**end)] for end in ENDS)]
+    failed = 0
+    for first, second, launchers in itertools.product(makers, makers, commands):
+        ranks = [first(0), second(1)]
+        if run_state(Snapshot(2, ranks, launchers), False, T + 8, Thresholds()) == "failed":
+            failed += 1
+            assert len(verdict(ranks, launchers)) == 1, (ranks, launchers)
+    assert failed > 1000
 
 
 def test_it_waits_rather_than_name_a_victim_but_not_for_a_known_cause():

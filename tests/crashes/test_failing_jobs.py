@@ -1,6 +1,8 @@
 import json
 import subprocess
 
+import pytest
+
 from stallwatch_server.commands.report import render
 from support.basics import BIN, clean_environment
 from support.jobs import torchrun
@@ -99,3 +101,19 @@ def test_a_signal_to_torchrun_alone_is_a_stop(job):
     job.write("import os, time; os.kill(os.getppid(), 15); time.sleep(600)")
     job.start(*torchrun(1)).wait(1).until_state("stopped")
     assert not job.server.alarms(job.name)
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("os.kill(os.getpid(), signal.SIGUSR1)", "was ended by SIGUSR1"),
+        ("signal.signal(13, signal.SIG_DFL); os.kill(os.getpid(), 13)", "was ended by SIGPIPE"),
+        ("exit(143)", "was told to stop"),
+    ],
+)
+def test_a_job_that_fails_without_an_error_still_gets_its_finding(job, server, ending, words):
+    job.write(f"import os, signal, stallwatch; stallwatch.step(); {ending}").start()
+    job.until_state("failed")
+    job.until_alarm()
+    [crash] = server.alarms(job.name)
+    assert words in crash["title"]

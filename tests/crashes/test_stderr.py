@@ -25,16 +25,16 @@ def launch(source, **options):
     return subprocess.Popen([sys.executable, "-c", LAUNCHER, source], **options)
 
 
-def test_every_byte_passes_in_order_and_the_end_is_kept_without_secrets():
-    last = "KeyError: 'label' with hunter2hunter2\n"
+def test_every_byte_passes_in_order_and_the_end_is_kept():
+    last = "KeyError: 'label'\n"
     source = (
         "import os, sys\n"
         "sys.stderr.buffer.write(b''.join(b'%d \\xff\\0\\n' % n for n in range(200_000)))\n"
         f"sys.stderr.write({last!r}); sys.stderr.flush(); os._exit(1)"
     )
-    out, err = launch(source, env={**os.environ, "MY_TOKEN": "hunter2hunter2"}).communicate()
+    out, err = launch(source).communicate()
     assert err == b"".join(b"%d \xff\0\n" % n for n in range(200_000)) + last.encode()
-    assert json.loads(out).endswith("199999 \ufffd\nKeyError: 'label' with ***\n")
+    assert json.loads(out).endswith("199999 \ufffd\nKeyError: 'label'\n")
 
 
 def test_a_file_is_written_directly_and_its_earlier_content_is_not_ours(tmp_path):

@@ -30,6 +30,9 @@ def test_throttled(build, expected):
     lost_with_its_xid=(lambda: reporting(1, lost=True, xids=[79]), ["gpu_lost 1"]),
     strangers_gpu_lost=(lambda: reporting(2, lost=True, process_mib=None), []),
     nvlink=(lambda: reporting(0, xids=[13, 74]), ["xid 0"]),
+    unrecovered_memory=(lambda: reporting(0, xids=[140]), ["xid 0"]),
+    failed_start=(lambda: reporting(1, xids=[143]), ["xid 1"]),
+    nvlink_5=(lambda: reporting(0, xids=[144, 150]), ["xid 0"]),
     the_programs_own_xids=(lambda: reporting(0, xids=[13, 31, 43]), []),
     ecc_stays_open=(
         lambda: host(400, ecc_uncorrected_total=[0, between(20, 999, 1), 0]),

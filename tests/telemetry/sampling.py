@@ -10,6 +10,7 @@ import time
 
 import msgspec
 
+from stallwatch._redaction import redacted
 from stallwatch._rows import Rows
 from stallwatch._telemetry import telemetry
 from stallwatch._telemetry.rota import Rota
@@ -24,7 +25,7 @@ def report():
     while True:
         watcher.sample_allocator()
         # The reports first: a row is then never missing for something that they mention.
-        reports = {"facts": watcher.facts(), "gpus": watcher.gpus}
+        reports = {"facts": redacted(watcher.facts()), "gpus": watcher.gpus}
         for table in rows.take(0, 0)[0]:
             lane = series.setdefault(table.kind, {}).setdefault(table.lane, {"rows": 0})
             latest = {name: values[-1] for name, values in table.columns.items()}

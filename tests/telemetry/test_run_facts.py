@@ -1,40 +1,10 @@
 import json
 import platform
-import shlex
 import subprocess
-
-import pytest
 
 import stallwatch
 from stallwatch._telemetry.git import commit_of
-from stallwatch._telemetry.redaction import redact_command
 from support.basics import system_program
-
-
-@pytest.mark.parametrize(
-    ("command", "sent"),
-    [
-        ("--token hunter2 --lr 0.1", "--token *** --lr 0.1"),
-        ("--hfToken -hunter2 --use-auth-token --fp16", "--hfToken *** --use-auth-token --fp16"),
-        ("'--db-password=two words' +wandb.api_key=x", "--db-password=*** +wandb.api_key=***"),
-        ("--db postgresql://me:p@s/s@db/runs", "--db postgresql://***@db/runs"),
-        ("--data=https://host/a.tar?sig=x&e=1", "--data=https://host/a.tar?***"),
-        ("https://hooks.slack.com/services/T/B/x", "https://hooks.slack.com/***"),
-        (f"hf_{'a' * 30} AKIA{'A' * 16} eyJhbGciOiJI.e30.c2ln", "*** *** ***"),
-        ("""'{"apiKey": "a b", "lr": 1}'""", """'{"apiKey": ***, "lr": 1}'"""),
-        ("""-c 'env A_SECRET="a b" run --pass x -v'""", "-c 'env A_SECRET=*** run --pass *** -v'"),
-        ("-H 'Authorization: Basic eDp5'", "-H 'Authorization: ***'"),
-        ("--set=optim.lr=1,hub.token=x", "--set=optim.lr=1,hub.token=***"),
-        ("--login=from-a-variable", "--login=***"),
-    ],
-)
-def test_secrets_in_a_command_are_hidden(command, sent):
-    assert redact_command(shlex.split(command), ["from-a-variable"]) == shlex.split(sent)
-
-
-def test_ordinary_arguments_are_kept():
-    words = "tokenize.py --tokenizer gpt2 --max_tokens=9 --passes 2 --author me --data s3://a/b"
-    assert redact_command(words.split()) == words.split()
 
 
 def test_facts_follow_the_live_process_and_hold_no_secret(sampling):

@@ -61,29 +61,30 @@ def main(arguments: argparse.Namespace) -> int:
         name=settings.name or identity.name_of(command),
         run_id=settings.run_id or identity.scheduler_run_id(command) or identity.new_id(),
     )
-    job = Job(command, _job_environment(settings))
+    process_id = identity.new_process_id()
+    job = Job(command, _job_environment(settings, process_id))
     if settings.server:
         note(f"watch this run at {settings.server}/runs/{settings.run_id}")
-    killed = guarded(_follow)(job, settings)
+    killed = guarded(_follow)(job, settings, process_id)
     job.wait(None)  # whatever went wrong with following it
     return exit_like(HANG_EXIT_CODE if killed else job.return_code)
 
 
-def _job_environment(settings: Settings) -> dict[str, str]:
+def _job_environment(settings: Settings, process_id: str) -> dict[str, str]:
     chosen = {
         PREFIX + field.upper(): str(value)
         for field, value in dataclasses.asdict(settings).items()
         if value is not None
     }
     path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, **chosen, "PYTHONPATH": path, UNDER_RUN: "1"}
+    return {**os.environ, **chosen, "PYTHONPATH": path, UNDER_RUN: process_id}
 
 
-def _follow(job: Job, settings: Settings) -> bool:
+def _follow(job: Job, settings: Settings, process_id: str) -> bool:
     """Reports on the job until it ends. True if it was killed for a hang."""
     from stallwatch._link.link import EXIT_LIMIT_S, Link  # slow to load, so the job starts first
 
-    origin, process_id = time.monotonic(), identity.new_process_id()
+    origin = time.monotonic()
     who = wire.Identity(
         str(settings.run_id), str(settings.name), settings.project, identity.owner()
     )

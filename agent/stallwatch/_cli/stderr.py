@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import re
 import select
 import signal
 import stat
@@ -14,13 +13,11 @@ import termios
 from types import FrameType
 
 from stallwatch._guard import start_thread
-from stallwatch._telemetry.redaction import known_secrets, redact
 from stallwatch._wire import MAX_TEXT_CHARS, clip
 
 _STDERR = 2
 _READ_BYTES = 2**16
 _MAX_BUFFERED_BYTES = 2**20  # by a pipe or a terminal; what comes after it is a grandchild's
-_CLAUSE_END = re.compile(r"([\r\n]|Error: )")
 # Waits for us to end, however we do, and then relays for whoever still writes.
 _UNDERSTUDY = ("/bin/sh", "-c", "read -r _ <&2; exec cat 2>/dev/null")
 
@@ -37,11 +34,10 @@ class Stderr:
         """Pass on all that the job wrote before it ended."""
 
     def tail(self) -> str | None:
-        secrets = known_secrets(os.environ)
-        # By clause, or "KeyError: 'x'" would pass for a key and its value.
-        clauses = _CLAUSE_END.split(self._last_bytes().decode(errors="replace"))
-        text = "".join(redact(clause, secrets) for clause in clauses)
-        return clip(text[-MAX_TEXT_CHARS:], MAX_TEXT_CHARS) or None
+        kept = self._last_bytes()
+        if len(kept) >= MAX_TEXT_CHARS:  # half a secret could not be recognised
+            kept = kept.split(maxsplit=1)[-1] if kept.strip() else b""
+        return clip(kept.decode(errors="replace"), MAX_TEXT_CHARS) or None
 
     def _last_bytes(self) -> bytes:
         return b""

@@ -8,7 +8,7 @@ import msgspec
 
 from stallwatch._errors.failure import Failure
 from stallwatch._errors.memory import History, figures_in, oom_advice
-from stallwatch._errors.table import EXCEPTION, EXIT_CODE
+from stallwatch._errors.table import EXCEPTION, EXIT_CODE, UNHANDLED_SIGNAL
 from stallwatch._wire import clip
 
 Layout = Literal["data_parallel", "one_gpu_each", "unknown"]
@@ -27,6 +27,14 @@ _BY_SIGNAL = {
     "memory-mapped dataset or library on a network disk.",
     "SIGILL": "A library was built for instructions that this CPU lacks. Install another build.",
     "SIGABRT": "Native code gave up, and usually says why in the last lines of its output.",
+    "SIGPIPE": "It wrote to a pipe or a socket whose reader had gone, as with `| head`. Send the "
+    "output to a file, and leave SIGPIPE ignored, as Python does by default.",
+    **dict.fromkeys(
+        ("SIGUSR1", "SIGUSR2"),
+        "Schedulers send this signal to warn of the time limit or of pre-emption, and it ends a "
+        "process that has no handler. Catch it with signal.signal on every rank and save a "
+        "checkpoint, or stop asking for it (Slurm's --signal).",
+    ),
 }
 
 
@@ -38,8 +46,10 @@ def title(failure: Failure, who: str | None) -> str:
         happened = f"raised {failure.type}" + (f": {summary}" if summary else "")
     elif kind is EXIT_CODE:
         happened = f"exited with code {failure.exit_code}"
-    elif kind.cause == "fatal_signal" and failure.signal:
-        happened += f" ({failure.signal})"
+    elif kind is UNHANDLED_SIGNAL:
+        happened = f"was ended by {failure.signal}"
+    elif kind.cause in ("fatal_signal", "terminated") and (failure.signal or failure.exit_code):
+        happened += f" ({failure.signal or f'exit code {failure.exit_code}'})"
     if who is None:
         unclear = kind.role in ("victim", "either")
         return f"The job {happened}" + ("; the rank at fault is unknown" if unclear else "")
@@ -59,7 +69,7 @@ def advice(failure: Failure, layout: Layout, history: History | None = None) -> 
     if kind.asynchronous:
         lag = "CUDA reports errors late, so the failing operation may be before this line."
         return f"{kind.advice} {lag} {_FINDING_THE_LINE[layout]}"
-    if kind.cause == "fatal_signal":
+    if kind.cause in ("fatal_signal", "unhandled_signal"):
         return _BY_SIGNAL.get(failure.signal or "", kind.advice)
     if kind.cause == "device_mismatch" and layout == "data_parallel":
         return (

@@ -7,10 +7,11 @@ import signal
 from dataclasses import dataclass
 
 from stallwatch._errors.failure import Failure
-from stallwatch._errors.table import BY_CAUSE, EXIT_CODE
+from stallwatch._errors.table import BY_CAUSE, EXIT_CODE, UNHANDLED_SIGNAL
 
-STOPPING_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGPIPE", "SIGUSR1", "SIGUSR2")
-_STOPPED_CODES = (130, 143)  # how handlers for SIGINT and SIGTERM customarily exit
+STOPPING_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+STOPPED_CODES = (130, 143)  # how handlers for SIGINT and SIGTERM customarily exit
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS")
 MAX_EXITS = 10_000
 
 _CODE, _PID, _RANK = r"(?P<code>-?\d{1,3})\b", r"(?P<pid>\d{1,9})", r"(?P<rank>\d{1,7})"
@@ -52,10 +53,12 @@ class Exit:
     signal: str | None = None
 
     def as_failure(self) -> Failure | None:
-        if self.signal in STOPPING_SIGNALS or self.exit_code in _STOPPED_CODES:
+        if self.signal in STOPPING_SIGNALS or self.exit_code in STOPPED_CODES:
             kind = BY_CAUSE["stopped"]
+        elif self.signal == "SIGKILL":
+            kind = BY_CAUSE["killed"]
         elif self.signal:
-            kind = BY_CAUSE["killed" if self.signal == "SIGKILL" else "fatal_signal"]
+            kind = BY_CAUSE["fatal_signal"] if self.signal in _FAULTS else UNHANDLED_SIGNAL
         elif self.exit_code:
             kind = EXIT_CODE
         else:
@@ -78,7 +81,7 @@ class Exits:
         """Whether the launcher brought this end about, after another process had failed."""
         if ended.signal == "SIGKILL":
             return ended.pid in self._forced_pids
-        return ended.pid in self.closed_pids and ended.signal in (None, *STOPPING_SIGNALS)
+        return ended.pid in self.closed_pids and ended.signal not in _FAULTS
 
     def read(self, line: str) -> None:
         folded = line.lower()

@@ -26,8 +26,8 @@ def findings_in(log: Log) -> list[dict[str, Any]]:
 
 def _suspects(incident: Incident) -> list[tuple[int | None, int | None]]:
     failure = incident.failure
-    if failure.kind.names:
-        return [(rank, None) for rank in failure.kind.ranks_named_in(failure.message)]
+    if named := failure.kind.ranks_named_in(failure.message):
+        return [(rank, None) for rank in named]
     if failure.kind.role != "cause" or failure.may_be_victim:
         return []
     with_replica = {rank for rank, replica in incident.workers if replica is not None}

@@ -152,8 +152,8 @@ KINDS = (
          "of the model; for spawned workers, define the function at the top of a module."),
 
     # Communication and start-up
-    Kind("duplicate_gpu", "cause", "shared one GPU, which NCCL refuses",
-         ("duplicate gpu detected",),
+    Kind("duplicate_gpu", "cause", "used a GPU that another rank uses too, which NCCL refuses",
+         ("duplicate gpu detected", "multiple ranks are using the same gpu"),
          "Call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before any collective, and "
          "start no more ranks on a host than it has GPUs.",
          names=r"rank (\d+) and rank (\d+) both"),
@@ -287,17 +287,26 @@ EXIT_CODE = Kind(
     "exit_code", "cause", "exited with an error code", (),
     "It left no traceback. Look for sys.exit or os._exit, or a handler that swallows the "
     "exception, and read its last output.")
+UNHANDLED_SIGNAL = Kind(
+    "unhandled_signal", "cause", "was ended by a signal", (),
+    "The process had no handler for it, and did nothing wrong itself. Find the sender in the "
+    "scheduler's record, or check the job's limits with ulimit -a.")
+TERMINATED = Kind(
+    "terminated", "cause", "was told to stop, which failed the job", (),
+    "Only a part of the job was stopped, or its own code exited as if it had been. Look for a "
+    "kill, a timeout command or a memory guard such as earlyoom, and for sys.exit in a handler.")
 EARLY_EXIT = Kind(
     "early_exit", "cause", "ended while the other ranks still needed it", (),
     "Give every rank the same number of batches, and make decisions to stop, such as early "
     "stopping, on all ranks together.")
 VANISHED = Kind(
     "vanished", "cause", "disappeared without a word", (),
-    "Its peers lost the connection to it. Check whether its host went down or was pre-empted, and "
+    "It left no error and no exit code. Check whether its host went down or was pre-empted, and "
     "look for an out-of-memory kill in dmesg.")
 # fmt: on
 
-BY_CAUSE = {kind.cause: kind for kind in (*KINDS, EXCEPTION, EXIT_CODE, EARLY_EXIT, VANISHED)}
+_BY_ENDING = (EXCEPTION, EXIT_CODE, UNHANDLED_SIGNAL, TERMINATED, EARLY_EXIT, VANISHED)
+BY_CAUSE = {kind.cause: kind for kind in (*KINDS, *_BY_ENDING)}
 
 
 def recognise(text: str) -> Kind | None:

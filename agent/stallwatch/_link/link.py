@@ -13,6 +13,7 @@ from stallwatch import _wire as wire
 from stallwatch._guard import guarded, note, start_thread
 from stallwatch._link.dial import CONNECT_LIMIT_S, FAILURES, RefusedError, dial, receive
 from stallwatch._link.outbox import Outbox
+from stallwatch._redaction import redacted
 from stallwatch._settings import PREFIX, Settings
 from stallwatch._spool.spool import Spool
 
@@ -38,12 +39,12 @@ class Link:
     ) -> None:
         self.connected = False
         self._settings = settings
-        self._hello = hello
+        self._hello: Callable[[], wire.Hello] = lambda: redacted(hello())
         self._on_ack = on_ack
         self._warns_of = {"server", "disk"} if warn else set()  # of each, once
         self._wake = threading.Event()
         self._closing = threading.Event()
-        self._spool = Spool(settings, hello)
+        self._spool = Spool(settings, self._hello)
         self.outbox = Outbox(self._spool, self._report_disk)
         self._thread = start_thread("link", self._keep_connected) if settings.server else None
         if self._thread is None:
@@ -54,7 +55,7 @@ class Link:
         return self.connected and not self.outbox.is_late
 
     def send(self, batch: wire.Batch) -> None:
-        self.outbox.put(batch)
+        self.outbox.put(redacted(batch))
         self._wake.set()
 
     def close(self, limit_s: float = EXIT_LIMIT_S) -> None:

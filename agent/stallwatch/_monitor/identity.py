@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import getpass
 import hashlib
+import itertools
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import time
@@ -16,6 +18,7 @@ from typing import Any, Literal
 import psutil
 
 from stallwatch._settings import Settings, parse_run_id
+from stallwatch._telemetry.claims import Claims
 from stallwatch._wire import MAX_WORLD_SIZE, PROTOCOL, Hello, Identity, clip
 
 GENERATED_RUN_ID = "_STALLWATCH_GENERATED_RUN_ID"  # set where `run`, not the user, chose the id
@@ -26,6 +29,13 @@ _RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
+# Set by the scheduler, the shell or the machine, or different on each rank.
+_INCIDENTAL = re.compile(
+    r"^(?:SLURM|SRUN_|SBATCH_|PMIX?_|OMPI_|I_MPI_|HYDRA_BOOT|PRTE_|SSH_|XDG_|DBUS_|KRB5|_)"
+    r"|(?:^|_)(?:ADDR|IP|PORT|HOST(?:NAME|FILE|S)?|NODE(?:LIST|FILE|S)?|RANK|RDZV|SCRATCH)(?:_|$)"
+    r"|TE?MP(?:DIR)?$|^(?:SHLVL|OLDPWD|PWD|GPU_DEVICE_ORDINAL|ROCR_VISIBLE_DEVICES|ZE_AFFINITY_MASK)$"
+)
+_running_jobs = Claims("jobs of a scheduler")
 
 
 def _digest(*parts: object) -> str:
@@ -87,12 +97,37 @@ def scheduler_run_id(command: Sequence[str]) -> str | None:
         if "SLURM_PTY_PORT" in variables:
             return None
         names = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
-        return _digest(*map(variables.get, names), list(command))
-    if "OMPI_COMM_WORLD_RANK" in variables and "PMIX_NAMESPACE" in variables:
-        return _digest(
-            variables["PMIX_NAMESPACE"], variables.get("PMIX_SERVER_TMPDIR"), list(command)
-        )
-    return None
+        job: list[object] = [*map(variables.get, names), list(command)]
+        tasks = variables.get("SLURM_STEP_NUM_TASKS") or variables.get("SLURM_NTASKS", "1")
+        # The tasks of one step have to agree, and their variables differ.
+        if tasks == "1" or not _is_slurm_task():
+            job += [os.path.realpath("/proc/self/cwd"), _chosen_variables()]
+    elif "OMPI_COMM_WORLD_RANK" in variables and "PMIX_NAMESPACE" in variables:
+        job = [variables["PMIX_NAMESPACE"], variables.get("PMIX_SERVER_TMPDIR"), list(command)]
+    else:
+        return None
+    return _first_free_id(job)
+
+
+def _chosen_variables() -> list[tuple[str, str]]:
+    """Those that tell a script's commands apart, without those that a requeue changes."""
+    chosen = {name: value for name, value in os.environ.items() if not _INCIDENTAL.search(name)}
+    granted = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+    if granted and chosen.get("CUDA_VISIBLE_DEVICES", "").count(",") == granted.count(","):
+        chosen.pop("CUDA_VISIBLE_DEVICES", None)  # all that the job was given, wherever they are
+    return sorted(chosen.items())
+
+
+def _first_free_id(job: list[object]) -> str:
+    """Twins that run at the same time are separate jobs, however alike they are."""
+    place = f"{os.environ.get('SLURM_PROCID')} {_place_from_variables()}"
+    run_id = _digest(*job)
+    for twin in itertools.count(1):
+        claim = f"{run_id} {place}"
+        if _running_jobs.take(claim) or not _running_jobs.is_taken(claim):
+            break
+        run_id = _digest(*job, twin)
+    return run_id
 
 
 def agree_on_run(store: Any, run_id: str) -> str | None:

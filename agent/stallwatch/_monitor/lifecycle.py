@@ -24,7 +24,7 @@ from stallwatch._witness.handlers import handlers
 if TYPE_CHECKING:
     from stallwatch._monitor.monitor import Monitor
 
-UNDER_RUN = "_STALLWATCH_UNDER_RUN"
+UNDER_RUN = "_STALLWATCH_UNDER_RUN"  # holds the id under which that command reports
 _PARENT_WORKER = "_STALLWATCH_WORKER_PID"
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 

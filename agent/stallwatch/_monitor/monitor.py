@@ -42,7 +42,8 @@ class Monitor:
     def __init__(self, overrides: Mapping[str, object], place: tuple[int, int] | None) -> None:
         settings = Settings.read(overrides)
         # Under `stallwatch run`, that command does the talking, and ends a hung job.
-        standalone = UNDER_RUN not in os.environ
+        self._launcher_id = os.environ.get(UNDER_RUN)
+        standalone = self._launcher_id is None
         if standalone and settings.server is None:
             settings = dataclasses.replace(settings, server=local_server.find_or_start())
         self._identity = identity.identify(settings, place)
@@ -213,6 +214,7 @@ class Monitor:
             legacy_hook=observed.legacy_hook,
             model_signature=observed.model_signature,
             loader_workers=observed.loader_workers,
+            launcher_id=self._launcher_id,
         )
 
     def _if_changed(self, name: str, report: Any) -> Any:

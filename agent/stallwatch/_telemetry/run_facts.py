@@ -10,17 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import stallwatch
-from stallwatch._telemetry import git, redaction
+from stallwatch._redaction import is_secret_name, live_variables, raw_variables
+from stallwatch._telemetry import git
 from stallwatch._wire import MAX_LINE_CHARS, Facts, clip
 
 MAX_WORDS = MAX_VARIABLES = 200
 _PREFIXES = ("CUDA_", "CUBLAS_", "CUDNN_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_")
 _NAMES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
-
-
-def _live_variables() -> dict[str, str]:
-    values = ((name, os.environ.get(name)) for name in list(os.environ))  # the job may be editing
-    return {name: value for name, value in values if value is not None}
 
 
 class RunFacts:
@@ -30,7 +26,6 @@ class RunFacts:
             self._directory = os.getcwd()
         self._commit: str | None = None
         self._seen: object = None
-        self._secrets: list[str] = []
         self._command: list[str] = []
         self._variables: dict[str, str] = {}
 
@@ -44,10 +39,9 @@ class RunFacts:
             self._commit = next(filter(None, map(git.commit_of, folders)), None)
 
     def read(self) -> Facts:
-        # The undecoded variables are many times quicker to compare.
-        if (raw := getattr(os.environ, "_data", os.environ).copy()) != self._seen:
+        if (raw := raw_variables()) != self._seen:
             self._seen = raw
-            self._redact(_live_variables())
+            self._choose(live_variables())
         return Facts(
             command=self._command,
             directory=self._directory and clip(self._directory, MAX_LINE_CHARS),
@@ -56,17 +50,13 @@ class RunFacts:
             variables=self._variables,
         )
 
-    def _redact(self, variables: dict[str, str]) -> None:
-        # A secret stays one after the job has deleted its variable.
-        secrets = {*self._secrets, *redaction.known_secrets(variables)}
-        self._secrets = sorted(secrets, key=len, reverse=True)
-        words = redaction.redact_command(_command()[:MAX_WORDS], self._secrets)
-        self._command = [clip(word, MAX_LINE_CHARS) for word in words]
+    def _choose(self, variables: dict[str, str]) -> None:
+        self._command = [clip(word, MAX_LINE_CHARS) for word in _command()[:MAX_WORDS]]
         allowed = [name for name in variables if name.startswith(_PREFIXES) or name in _NAMES]
         self._variables = {
-            clip(name): clip(redaction.redact(variables[name], self._secrets), MAX_LINE_CHARS)
+            clip(name): clip(variables[name], MAX_LINE_CHARS)
             for name in sorted(allowed)[:MAX_VARIABLES]
-            if not redaction.is_secret_name(name)
+            if not is_secret_name(name)
         }
 
 

@@ -17,6 +17,7 @@ from stallwatch import _wire as wire
 from stallwatch._frames import format_threads, phase_of
 from stallwatch._guard import note, start_thread
 from stallwatch._link.dial import FAILURES, dial, receive
+from stallwatch._redaction import redacted
 from stallwatch._settings import Settings
 from stallwatch._spool.spool import Spool
 from stallwatch._watchdog.life import Activity, children_of, cpu_s
@@ -70,7 +71,7 @@ class Speaker:
     def _send(self, known: dict[str, Any], testimony: wire.Testimony) -> None:
         settings = Settings(**known["settings"])
         hello = _hello(known)
-        batch = wire.Batch(hello.at_s, testimony=testimony)
+        batch = wire.Batch(hello.at_s, testimony=redacted(testimony))
         if settings.server and _deliver(settings, hello, batch):
             return
         if self._spool is None:
@@ -103,7 +104,7 @@ def _threads(known: dict[str, Any], dump: str) -> list[wire.Thread]:
 def _hello(known: dict[str, Any]) -> wire.Hello:
     hello = msgspec.convert(known["hello"], wire.Hello)
     hello.at_s = time.monotonic() - known["origin"]  # one clock serves all of a host's processes
-    return hello
+    return redacted(hello)
 
 
 def _deliver(settings: Settings, hello: wire.Hello, batch: wire.Batch) -> bool:

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import sqlalchemy as sa
 
@@ -36,13 +36,21 @@ SILENCE_FACTOR = 4  # people are told after this many times the silence that mak
 
 
 @dataclass
+class _Hang:
+    finding_id: str
+    summary: str
+    attempt_key: int
+    launcher_ids: list[str]
+
+
+@dataclass
 class _Judgement:
     run: Run
     state: str
     earlier_verdicts: int | None
     out_of_contact: bool | None = None  # None while it is too early to tell
     changes: list[tuple[int | None, Change]] = field(default_factory=list)
-    hang: Finding | None = None
+    hangs: list[_Hang] = field(default_factory=list)
     settled_attempts: list[int] = field(default_factory=list)
     settled: bool = False
 
@@ -108,7 +116,7 @@ class Judge:
                 state=judgement.state if has_ended else "no_contact",
                 out_of_contact=False if has_ended else None,
                 changes=[(key, _unless_alarming(change)) for key, change in judgement.changes],
-                hang=None,
+                hangs=[],
                 settled=False,
             )
             self._store(quiet, moment).result()
@@ -130,15 +138,16 @@ class Judge:
             changes = apply_rules(snapshot, still_open, now, self._thresholds, self._report_failure)
             judgement.changes += [(key, _if_escalated(c, still_open)) for c in changes]
             over = is_over(snapshot, now, self._thresholds)
-            if not over:
-                judgement.hang = _open_hang(still_open, changes) or judgement.hang
-            elif key and now - max((r.heard_at for r in snapshot.ranks), default=0) > SETTLE_S:
+            hang = None if over else _open_hang(still_open, changes)
+            _address_hangs(judgement.hangs, snapshot, key, hang)
+            last_word_at = max((rank.heard_at for rank in snapshot.ranks), default=0)
+            if over and key and now - last_word_at > SETTLE_S:
                 judgement.settled_attempts.append(key)
         # A requeue's launcher starts before its ranks, and belongs to no attempt yet.
         waiting = [p for p in launchers if not p.has_ended and p not in snapshot.launchers]
         if waiting and over:
             snapshot = Snapshot(0, [], waiting)
-        state = run_state(snapshot, judgement.hang is not None, now, self._thresholds)
+        state = run_state(snapshot, hang is not None, now, self._thresholds)
         limit_s = self._thresholds.no_contact_after
         if state != "no_contact":
             judgement.state, judgement.out_of_contact = state, False
@@ -152,8 +161,8 @@ class Judge:
         return judgement
 
     def _store(self, judgement: _Judgement, now: float) -> Future[None]:
-        run, hang = judgement.run, judgement.hang
-        verdict = hang and {"finding_id": hang.id, "summary": _summary(hang)}
+        run = judgement.run
+        verdict = {"hangs": list(map(asdict, judgement.hangs))} if judgement.hangs else None
 
         def write(connection: sa.Connection) -> None:
             if runs.verdicts_so_far(connection, run.key) != judgement.earlier_verdicts:
@@ -166,7 +175,7 @@ class Judge:
             if silent is not None and runs.set_silence_reported(connection, run.key, silent):
                 event = alerts.NO_CONTACT if silent else alerts.BACK_IN_CONTACT
                 alerts.queue(connection, run.key, None, event, now)
-            runs.set_verdict(connection, run, judgement.state, verdict or None)
+            runs.set_verdict(connection, run, judgement.state, verdict)
             if judgement.settled_attempts or judgement.settled:
                 runs.stop_watching(connection, run, judgement.settled_attempts, judgement.settled)
 
@@ -199,6 +208,22 @@ def _if_escalated(change: Change, before: list[Finding]) -> Change:
 def _open_hang(before: list[Finding], changes: list[Change]) -> Finding | None:
     latest = {finding.id: finding for finding in (*before, *(c.finding for c in changes))}
     return next((f for f in latest.values() if f.kind == "hang" and f.state == "open"), None)
+
+
+def _address_hangs(
+    hangs: list[_Hang], snapshot: Snapshot, attempt_key: int | None, hang: Finding | None
+) -> None:
+    """Called for each attempt in turn. A launcher hears only of the latest that it started."""
+    if not hangs and hang is None:
+        return
+    launcher_ids = {rank.facts.launcher_id for rank in snapshot.ranks if rank.facts.launcher_id}
+    if not launcher_ids:  # an older agent does not say
+        started_at = max((rank.started_at for rank in snapshot.ranks), default=0)
+        launcher_ids = {p.id for p in snapshot.launchers if p.started_at <= started_at}
+    for earlier in hangs:
+        earlier.launcher_ids = sorted(set(earlier.launcher_ids) - launcher_ids)
+    if hang is not None and attempt_key is not None:
+        hangs.append(_Hang(hang.id, _summary(hang), attempt_key, sorted(launcher_ids)))
 
 
 def _summary(hang: Finding) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from stallwatch._errors.exits import STOPPED_CODES, STOPPING_SIGNALS
+from stallwatch._errors.tracebacks import failure_of
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Process, Snapshot
 
 ENDED = ("finished", "failed", "stopped")
-_STOPPING_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def outcome(process: Process) -> str:
@@ -17,7 +18,7 @@ def outcome(process: Process) -> str:
     error = ending and ending.error
     if ending and ending.stopped_by:
         return "failed" if ending.stopped_by == "on-hang" else "stopped"
-    if signal in _STOPPING_SIGNALS or (error and error.type == "KeyboardInterrupt"):
+    if signal in STOPPING_SIGNALS or (error and error.type == "KeyboardInterrupt"):
         return "stopped"
     if signal or exit_code or error:
         return "failed"
@@ -56,11 +57,30 @@ def run_state(snapshot: Snapshot, hung: bool, now: float, thresholds: Thresholds
         return "hung" if hung else "running"
     if _in_contact(launchers, now, thresholds):
         return "running"  # the command goes on, and may start the ranks again
-    # A launcher knows the command's own verdict.
-    ended = [p for p in snapshot.launchers if p.has_ended] or [
-        rank for rank in snapshot.ranks if rank.has_ended
-    ]
-    outcomes = {outcome(process) for process in ended}
+    return final_state(snapshot)
+
+
+def final_state(snapshot: Snapshot) -> str:
+    """Of an attempt that is over. A launcher knows the command's own verdict."""
+    launchers = [launcher for launcher in snapshot.launchers if launcher.has_ended]
+    ended = launchers or [rank for rank in snapshot.ranks if rank.has_ended]
     if any(p.ending and p.ending.stopped_by and outcome(p) == "stopped" for p in ended):
         return "stopped"
+    outcomes = [outcome(p) for p in ended] if launchers else _outcomes_without_launcher(ended)
     return next((state for state in ("failed", "stopped") if state in outcomes), "finished")
+
+
+def _outcomes_without_launcher(ranks: list[Process]) -> list[str]:
+    """Nobody saw a scheduler's signal, so a handler's exit code has to stand for it."""
+    outcomes = []
+    for rank in ranks:
+        codes = {word.exit_code for word in (rank.ending, rank.testimony) if word}
+        outcomes.append(outcome(rank) if codes.isdisjoint(STOPPED_CODES) else "stopped")
+    if "stopped" not in outcomes:
+        return outcomes
+    return [state for rank, state in zip(ranks, outcomes, strict=True) if not _lost_a_peer(rank)]
+
+
+def _lost_a_peer(rank: Process) -> bool:
+    error = rank.ending.error if rank.ending else None
+    return error is not None and failure_of(error, rank.rank).kind.cause == "peer_gone"

@@ -61,6 +61,7 @@ class _Sender:
     """A process's row, as this transaction moves it on."""
 
     key: int
+    id: str
     run_key: int
     attempt_key: int | None
     origin_at: float
@@ -69,7 +70,7 @@ class _Sender:
     lost_batches: int
     heard_at: float
     stack_requests: int
-    hang_verdict: dict[str, str] | None
+    hang_verdict: dict[str, Any] | None
     step: int = 0
 
 
@@ -199,5 +200,12 @@ def _write_progress(connection: sa.Connection, senders: list[_Sender], live_runs
 
 
 def _ack(sender: _Sender) -> wire.Ack:
-    hang = wire.HangVerdict(**sender.hang_verdict) if sender.hang_verdict else None
+    """A hang may end the job, so only the attempt that hangs and its launchers hear of it."""
+    verdicts = (sender.hang_verdict or {}).get("hangs", ())
+    own = (
+        wire.HangVerdict(verdict["finding_id"], verdict["summary"])
+        for verdict in verdicts
+        if verdict["attempt_key"] == sender.attempt_key or sender.id in verdict["launcher_ids"]
+    )
+    hang = next(own, None)
     return wire.Ack(sender.acked_seq, sender.stack_requests, hang)

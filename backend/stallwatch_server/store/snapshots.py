@@ -16,7 +16,7 @@ from stallwatch_server.store.runs import Attempt
 from stallwatch_server.store.schema import processes, reports
 from stallwatch_server.store.windows import AttemptSeries
 
-_COLUMNS = ("key", "rank", "host", "pid", "origin_at", "heard_at", "acked_at_s")
+_COLUMNS = ("key", "id", "rank", "host", "pid", "origin_at", "heard_at", "acked_at_s")
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     # Long, and they hardly ever change.
     "facts": functools.lru_cache(maxsize=4096)(msgspec.msgpack.Decoder(wire.Facts).decode),
@@ -48,9 +48,9 @@ def _load(
     for report in all_reports:
         by_process.setdefault(report[0], []).append(report)
     loaded = []
-    for key, rank, host, pid, origin_at, heard_at, acked_at_s in rows:
+    for key, process_id, rank, host, pid, origin_at, heard_at, acked_at_s in rows:
         reported_at, received_at = {}, {}
-        said: dict[str, Any] = {}
+        said: dict[str, Any] = {"id": process_id}
         for _, kind, at_s, arrived_at, body in by_process.get(key, ()):
             reported_at[kind], received_at[kind] = origin_at + at_s, arrived_at
             said[kind] = _DECODERS[kind](body)

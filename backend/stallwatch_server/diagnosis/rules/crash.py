@@ -9,9 +9,15 @@ from stallwatch._errors import advice as words
 from stallwatch._errors.lines import plain
 from stallwatch._errors.memory import History
 from stallwatch_server.diagnosis.rule import Rule, Verdict
-from stallwatch_server.diagnosis.rules.crash_blame import TOGETHER_S, Blame, blame
+from stallwatch_server.diagnosis.rules.crash_blame import (
+    TOGETHER_S,
+    Blame,
+    blame,
+    unexplained_failure,
+)
 from stallwatch_server.diagnosis.rules.crash_deaths import Death, rank_deaths, was_stopped
 from stallwatch_server.diagnosis.rules.crash_memory import gpu_memory, host_memory
+from stallwatch_server.diagnosis.run_state import final_state, is_over
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.diagnosis.wording import numbered, suspect
 from stallwatch_server.finding import Diagnosis, Location, Suspect
@@ -32,6 +38,8 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
         return []
     deaths = rank_deaths(snapshot)
     blamed = blame(snapshot, deaths, now)
+    if blamed is None and is_over(snapshot, now, thresholds) and final_state(snapshot) == "failed":
+        blamed = unexplained_failure(snapshot, deaths)
     if blamed is None:
         return []
     if was_stopped(snapshot):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stallwatch._errors.failure import Failure
-from stallwatch._errors.table import EARLY_EXIT, EXCEPTION, EXIT_CODE, VANISHED
+from stallwatch._errors.table import EARLY_EXIT, EXCEPTION, EXIT_CODE, TERMINATED, VANISHED
 from stallwatch_server.diagnosis.rules.crash_deaths import Death, launcher_deaths
 from stallwatch_server.snapshot import FRESH_S, Snapshot
 
@@ -60,6 +60,24 @@ def blame(snapshot: Snapshot, deaths: list[Death], now: float) -> Blame | None:
     return Blame(first, [first] if first.failure.kind.role == "cause" else [])
 
 
+def unexplained_failure(snapshot: Snapshot, deaths: list[Death]) -> Blame:
+    """For a job that has failed although no process had an error: every failure gets a finding."""
+    unbidden = [death for death in deaths if not death.told_to_end]
+    commands = list(launcher_deaths(snapshot))
+    stops = [d for d in unbidden if d.failure.kind.role == "stop"]
+    if stops := stops or [d for d in commands if d.failure.kind.role == "stop"]:
+        ended = [
+            dataclasses.replace(stop, failure=dataclasses.replace(stop.failure, kind=TERMINATED))
+            for stop in sorted(stops, key=lambda death: death.at)
+        ]
+        # Of several, all but one may have been stopped by a launcher that does not say so.
+        return Blame(ended[0], ended if len(ended) == 1 else [], _SIGNAL_WAIT_S)
+    gone = [death for death in unbidden if death.failure.kind is VANISHED]
+    last = max((*snapshot.ranks, *snapshot.launchers), key=lambda process: process.heard_at)
+    first = next(iter(gone), Death(Failure(VANISHED), last.heard_at, last.host))
+    return Blame(first, gone if len(gone) == 1 else [], _CULPRIT_WAIT_S)
+
+
 def _has_own_error(failure: Failure) -> bool:
     return failure.kind is not EXIT_CODE and failure.kind.cause != "killed"
 
@@ -77,7 +95,7 @@ def _strength(death: Death, others: list[Death]) -> int:
     if failure.kind is EXCEPTION:  # except from a handler for the launcher's SIGTERM
         signalled = (o for o in others if o.failure.signal and o.host == death.host)
         return 1 if any(o.at <= death.at or death.told_to_end for o in signalled) else 4
-    return {"killed": 2, "fatal_signal": 3}.get(failure.kind.cause, 5)
+    return {"killed": 2, "unhandled_signal": 2, "fatal_signal": 3}.get(failure.kind.cause, 5)
 
 
 def _likeness(failure: Failure) -> tuple[object, ...]:

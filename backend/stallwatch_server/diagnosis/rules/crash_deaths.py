@@ -16,7 +16,7 @@ from stallwatch._frames import working_threads
 from stallwatch_server.snapshot import Process, Snapshot
 
 _SHELL_SIGNAL_BASE = 128  # a shell's exit code for a child that died of a signal
-_SHELL_SIGNALS = (1, 2, 3, 4, 6, 7, 8, 9, 11, 13, 15)
+_SHELL_SIGNALS = range(1, 16)
 
 
 @dataclass(frozen=True)
