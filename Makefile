@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+STAND_IN := $(wildcard tests/support/stand_in_gpus/*.cpp tests/support/stand_in_gpus/*.h)
 
 .PHONY: demo test test-gpu bench bench-detection lint format constraints
 
@@ -12,9 +13,9 @@ test: .venv/.dev
 	! command -v npm >/dev/null || $(MAKE) --silent node_modules/.package-lock.json
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
-# For a machine with CUDA GPUs.
+# The GPU tests again, on a machine's own GPUs in place of the stand-ins.
 test-gpu: .venv/.dev
-	$(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/pytest tests/gpu --real-gpus $(ARGS)
 
 bench: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
@@ -25,6 +26,7 @@ bench-detection: .venv/.dev
 lint: .venv/.dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(STAND_IN)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npm run --silent lint
@@ -33,6 +35,7 @@ lint: .venv/.dev node_modules/.package-lock.json
 format: .venv/.dev node_modules/.package-lock.json
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(STAND_IN)
 	npm run --silent format
 
 # Pins what is installed now. torch's local suffix, such as +cpu, differs between machines.

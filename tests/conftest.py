@@ -26,6 +26,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--real-gpus", action="store_true", help="run tests/gpu on real GPUs")
+
+
 @pytest.fixture(autouse=True)
 def _suppressed_errors_fail_the_test():
     yield

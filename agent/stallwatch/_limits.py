@@ -20,11 +20,21 @@ def working_phase(status: Status) -> str:
     return status.device_phase or status.phase
 
 
+def usual_limit_s(status: Status) -> float:
+    """No cap may cut a limit below this: healthy steps take nearly as long."""
+    return 1.5 * status.slowest_s.get(working_phase(status), 0.0)
+
+
 def quiet_limit_s(status: Status, stall_after_s: float) -> float:
     """The time with no sign of life after which this worker counts as stuck."""
     if status.label_limit_s is not None:
         return status.label_limit_s
     phase = working_phase(status)
-    if phase in phases.COMPUTE + phases.DATA_PARALLEL and phase in status.slowest_s:
-        return max(stall_after_s, min(10 * status.slowest_s[phase], cap_s(status)))
-    return max(PATIENT_FACTOR * stall_after_s, min(3 * status.longest_pause_s, cap_s(status)))
+    if phase in phases.WORK and phase in status.slowest_s:
+        least_s, learned_s = stall_after_s, 10 * status.slowest_s[phase]
+    elif status.device_phase in phases.WORK and not status.slowest_s:
+        # The GPU is at work on the first steps, and nothing says yet how long one takes.
+        least_s, learned_s = PATIENT_FACTOR * stall_after_s, cap_s(status)
+    else:
+        least_s, learned_s = PATIENT_FACTOR * stall_after_s, 3 * status.longest_pause_s
+    return max(least_s, usual_limit_s(status), min(learned_s, cap_s(status)))

@@ -10,8 +10,10 @@ SCATTER = "scatter"
 REPLICATE = "replicate"
 GATHER = "gather"
 JOINING = "joining"  # a process group
+GRAPH = "graph"  # a CUDA graph, replayed outside forward and backward
 OTHER = "other"
 
 COMPUTE = (FORWARD, BACKWARD, OPTIMIZER)
 DATA_PARALLEL = (SCATTER, REPLICATE, GATHER)
+WORK = (*COMPUTE, *DATA_PARALLEL, GRAPH)  # these take about as long in every step
 WAITING = (WAIT, JOINING)

@@ -150,6 +150,9 @@ class Collective(_Message):
     done: bool = False
     peer: Rank | None = None  # of a send or a receive
     call_site: Frame | None = None
+    dtype: Name | None = None
+    order: Count | None = None  # among all of the rank's operations; equal within a batch
+    is_unusual: bool = False  # it breaks the pattern of the rank's earlier operations
 
 
 class Group(_Message):
@@ -157,6 +160,10 @@ class Group(_Message):
     ranks: list[Rank] | None = None  # None for the whole world
     backend: Name | None = None
     recent: list[Collective] = []  # oldest first
+    timeout_s: Seconds | None = None
+    # How many sends and receives it has issued, by peer. None where they cannot be told apart.
+    sent: dict[Rank, Count] | None = None
+    received: dict[Rank, Count] | None = None
 
 
 class Child(_Message):
@@ -174,6 +181,12 @@ class Stall(_Message):
     threads: Threads
     groups: list[Group] = []
     children: list[Child] = []
+    phase: Word | None = None
+    device_phase: Name | None = None
+    # By NCCL's counters, which go out before CUDA is asked anything; ``groups`` says more.
+    has_unfinished: bool | None = None
+    device_idle: bool | None = None  # the step's stream has run dry, or there is no device
+    replays_graphs: bool = False  # collectives in a CUDA graph are not recorded
 
 
 class Ending(_Message):
@@ -184,6 +197,7 @@ class Ending(_Message):
     error: Error | None = None
     stopped_by: Name | None = None  # a signal from outside, or "on-hang"
     stderr_tail: Text | None = None
+    last_call: Collective | None = None  # a collective on CPU tensors that never returned
 
 
 class Testimony(_Message):
@@ -196,6 +210,7 @@ class Testimony(_Message):
     signal: Name | None = None
     oom_kills: Count | None = None  # by the kernel, on this host, in the seconds before the end
     shows_life: bool = False
+    last_call: Collective | None = None  # as in an Ending
 
 
 class Gpu(_Message):

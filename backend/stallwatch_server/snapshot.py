@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stallwatch import _wire as wire
 
 FRESH_S = 5.0  # an older status says nothing about now
+TIME_SPAN_S = 300  # of a window over time
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from stallwatch_server.diagnosis.engine import apply_rules
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.diagnosis.tracking import Change
 from stallwatch_server.finding import Finding
-from stallwatch_server.snapshot import Process, Snapshot, Window
+from stallwatch_server.snapshot import TIME_SPAN_S, Process, Snapshot, Window
 from stallwatch_server.store import windows
 from stallwatch_server.store.rollups import WIDTHS
 
@@ -62,8 +62,7 @@ class Replay:
         steps, replicas = simulate(job, fault)
         count = len(steps["step_ms"])
         self.times = steps["time"][0]
-        usual = int(windows.STEP_SPAN_S * 1000 / np.median(steps["step_ms"][0]))
-        length = max(windows.MIN_STEPS, min(usual, windows.MAX_CELLS // job.workers))
+        length = windows.window_steps(float(np.median(steps["step_ms"][0])) / 1000, job.workers)
         self.over_steps = {"steps": Series([str(n) for n in range(count)], steps, length)}
         self.over_time: dict[str, Series] = {}
         facts = wire.Facts()
@@ -78,7 +77,7 @@ class Replay:
 
     def add_series(self, kind: str, lanes: list[str], columns: Columns) -> None:
         """With a cell for each second."""
-        self.over_time[kind] = Series(lanes, columns, windows.TIME_SPAN_S, first_x=0)
+        self.over_time[kind] = Series(lanes, columns, TIME_SPAN_S, first_x=0)
 
     def change_rank(self, rank: int, **changes: Any) -> None:
         self.ranks[rank] = replace(self.ranks[rank], **changes)

@@ -116,3 +116,18 @@ def test_the_compiler_makes_the_same_graphs_with_the_agent(new_job, server):
     assert watched.wait().stdout.splitlines() == bare.wait().stdout.splitlines()
     assert watched.until_state("finished")["steps"] >= 27
     assert all(row["forward_ms"] for row in server.steps(watched.name)[:15])
+
+
+def test_updates_that_a_fused_optimizer_skips_are_no_steps(job, server):
+    job.write("""
+        from support.training import *
+        model, scaler = Model(), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        for attempt in range(8):
+            optimizer.zero_grad()
+            loss = model(inputs()).sum() * (float("inf") if attempt in (3, 4) else 1e-3)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """).start().wait().until_state("finished")
+    assert [row["skipped_steps"] for row in server.steps(job.name)] == [None] * 3 + [2, None, None]

@@ -105,6 +105,10 @@ CASES = {
     "an NCCL timeout's abort": (
         [gone(0, signal="SIGABRT"), gone(1, signal="SIGTERM")],
         [launcher(NCCL_TIMEOUT + "\n" + summary({0: -6}, closed=[1]))], ("nccl_timeout", [], None)),
+    "a segfault while NCCL gives up": (
+        [gone(0, signal="SIGSEGV"), gone(1, signal="SIGTERM")],
+        [launcher(NCCL_TIMEOUT + "\n" + summary({0: -11}, closed=[1]))],
+        ("nccl_timeout", [], None)),
     "a native abort": (
         [victim(0), gone(1, signal="SIGABRT", threads=STACK)], [launcher(SIZE_MISMATCH)],
         ("size_mismatch", [], 5)),
@@ -179,6 +183,32 @@ def test_however_the_processes_end_a_failed_run_has_one_finding():
             failed += 1
             assert len(verdict(ranks, launchers)) == 1, (ranks, launchers)
     assert failed > 1000
+
+
+def call(elements=1, new=False):
+    site = wire.Frame("/job/train.py", 40, "main")
+    return wire.Collective(0, "all_reduce", elements, call_site=site, is_unusual=new)
+
+
+@pytest.mark.parametrize(
+    ("calls", "culprits"),
+    [
+        ([call(new=True), None], [0]),
+        ([None, None, call(new=True)], [2]),
+        ([call(), None], [1]),
+        ([call(), call(), None], [2]),
+        ([call(8), call(5), call(8), None, None, None], [1]),
+        ([call(), None, None], []),
+        ([call(8), call(5)], []),
+        ([None, None], []),
+    ],
+)
+def test_after_an_abort_the_calls_that_the_ranks_died_in_tell_who_went_another_way(calls, culprits):
+    ranks = [
+        gone(number, signal="SIGTERM" if number else "SIGABRT", last_call=last_call)
+        for number, last_call in enumerate(calls)
+    ]
+    assert brief(ranks, [launcher(SIZE_MISMATCH)])[:2] == ("size_mismatch", culprits)
 
 
 def test_it_waits_rather_than_name_a_victim_but_not_for_a_known_cause():

@@ -58,6 +58,39 @@ def test_an_abort_that_only_reaches_stderr_is_explained(job):
     assert job.until_alarm()["suspects"] == []
 
 
+@pytest.mark.parametrize("elements", [1, 1000], ids=["its own abort", "a peer's abort"])
+def test_an_all_reduce_on_one_rank_only_is_named_though_gloo_aborts(job, server, elements):
+    job.write(f"""
+        from support.training import *
+        model, optimizer = distribute(Model(0.005))
+        for number in range(20):
+            train(model, optimizer)
+            if (RANK, number) == (0, 10):
+                dist.all_reduce(torch.ones({elements}))  # <- here
+    """).start(*torchrun(2)).wait(1)
+    crash = job.until(lambda: next((f for f in server.alarms(job.name) if f["suspects"]), None))
+    assert (crash["cause"], [s["rank"] for s in crash["suspects"]]) == ("size_mismatch", [0])
+    assert crash["location"]["line"] == job.marked_line
+
+
+def test_a_timeout_names_the_rank_that_was_still_at_work(job, server):
+    job.write("""
+        import datetime, itertools
+        from support.training import *
+        model, optimizer = distribute(Model())
+        group = dist.new_group(timeout=datetime.timedelta(seconds=8))
+        for _ in range(5):
+            train(model, optimizer)
+        for _ in itertools.count() if RANK == 1 else ():
+            open("checkpoint", "wb").write(bytes(100_000)); time.sleep(0.1)  # <- here
+        dist.barrier(group)
+    """).start(*torchrun(2)).wait(1)
+    crash = job.until(lambda: [f for f in server.alarms(job.name) if f["kind"] == "crash"])[0]
+    assert crash["title"] == "Rank 1 never came, and the job timed out in a gloo collective"
+    assert crash["location"]["line"] == job.marked_line
+    assert "raise `timeout`" in crash["advice"]
+
+
 def test_a_script_that_fails_before_any_rank_reports(job):
     job.write("import no_such_module  # <- here").start().wait(1)
     finding = job.until_alarm()

@@ -31,6 +31,13 @@ def stages(scene):
     return scene.facts(0, model_signature="a").facts(1, model_signature="b")
 
 
+def cached(in_use, rates):
+    totals = [lambda second, rate=rate: rate * second for rate in rates]
+    readings = {"reserved_mib": [8.5e3, 17.5e3], "allocated_mib_total": totals}
+    scene = pair({100: 9e3}, {101: 18e3})
+    return scene.series("allocator", ["0/0", "1/1"], allocated_mib=in_use, **readings)
+
+
 def in_container(scene):
     return scene.facts(0, gpu_uuids=["GPU-0"]).facts(1, gpu_uuids=["GPU-1"])
 
@@ -83,6 +90,9 @@ def test_stray_context(build, expected):
     brief=(lambda: replicated(21e3, 7e3, memory_used_mib=[between(30, 40, 21e3, 7e3), 7e3]), []),
     strangers_memory=(lambda: pair({100: 9e3, 7: 14e3}, {101: 9e3}, {8: 23e3}), []),
     pipeline_stages=(lambda: stages(pair({100: 9e3}, {101: 18e3})), []),
+    cache_left_by_one_evaluation=(lambda: cached(in_use=[3e3, 3e3], rates=[2e4, 2e4]), []),
+    tensors_that_stay=(lambda: cached(in_use=[3e3, 12e3], rates=[2e4, 2e4]), ["memory 1"]),
+    cache_that_each_step_uses=(lambda: cached(in_use=[3e3, 3e3], rates=[2e4, 7e4]), ["memory 1"]),
 )
 def test_uneven_memory(build, expected):
     check(build, expected)

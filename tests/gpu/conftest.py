@@ -1,24 +1,46 @@
-"""These tests need CUDA GPUs that nothing else is using: `make test-gpu`."""
+"""These tests run on stand-in GPUs. With ``--real-gpus`` they use the machine's own."""
 
+import functools
 import json
 import subprocess
 import sys
 
 import pytest
 
+from support import stand_in_gpus
+from support.basics import lacks, system_program
 
-@pytest.fixture(scope="session", autouse=True)
-def gpu_count():
+
+@functools.cache
+def _real_count():
     """Asked in another process: this one must hold no GPU, which may admit only one user."""
     code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
-    count = int(subprocess.check_output([sys.executable, "-c", code]))
-    return count or pytest.skip("needs a CUDA GPU and a CUDA build of torch")
+    return int(subprocess.check_output([sys.executable, "-c", code]))
+
+
+@pytest.fixture(autouse=True)
+def gpu_count(request, tmp_path, monkeypatch):
+    """Every process that the test starts sees these GPUs."""
+    needed = marker.args[0] if (marker := request.node.get_closest_marker("gpus")) else 1
+    if request.config.getoption("--real-gpus"):
+        if not _real_count():
+            pytest.fail("--real-gpus needs a CUDA GPU and a CUDA build of torch")
+        return _real_count() if _real_count() >= needed else pytest.skip(f"needs {needed} GPUs")
+    if not stand_in_gpus.torch_suits():
+        lacks("needs a CUDA 13 build of torch")
+    count, compiler = max(needed, 2), system_program("g++", package="g++")
+    for name, value in stand_in_gpus.variables_for(count, tmp_path / "gpus", compiler).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return count
 
 
 @pytest.fixture
-def two_gpus(gpu_count):
-    if gpu_count < 2:
-        pytest.skip("needs two GPUs")
+def fault_file(request, tmp_path):
+    """The path of the file that brings about one of the stand-in's faults."""
+    if request.config.getoption("--real-gpus"):
+        pytest.skip("real GPUs cannot be given this fault")
+    return lambda name: tmp_path / "gpus" / name
 
 
 @pytest.fixture
@@ -28,7 +50,8 @@ def train(job, server):
     def run(source, *launcher, **variables):
         job.write(source).start(*launcher, **variables).wait().until_state("finished")
         assert not [f for f in server.alarms(job.name) if f["kind"] in ("hang", "crash")]
-        return json.loads((job.folder / "report.json").read_text())
+        report = job.folder / "report.json"
+        return json.loads(report.read_text()) if report.exists() else None
 
     return run
 
@@ -39,12 +62,7 @@ def highest(job, server):
 
     def read(kind, column):
         path = f"/api/ui/runs/{server.run(job.name)['id']}/series/{kind}"
-        series = server.get(path, column=column)
-        highs = series["columns"].get(column, {}).get("high", [])
-        return {
-            lane: max(value for value in values if value is not None)
-            for lane, values in zip(series["lanes"], highs, strict=False)
-            if any(value is not None for value in values)
-        }
+        lines = server.get(path, column=column)["columns"].get(column, {}).get("lines", [])
+        return {line["lane"]: max(v for v in line["high"] if v is not None) for line in lines}
 
     return read

@@ -1,5 +1,6 @@
 """Pieces for the GPU tests' scripts. A spinning kernel stands in for work, so timings are known."""
 
+import ctypes
 import functools
 import json
 import os
@@ -7,10 +8,12 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 RANK = int(os.environ.get("RANK", "0"))
 FEATURES = 8
+WARM_UP_STEPS = 11  # DDP needs as many before a capture
 
 
 def report(**values):
@@ -69,6 +72,39 @@ def prepare(ordinal=0, batch_size=4, **delays):
     model = Model(**delays).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     return model, optimizer, torch.randn(batch_size, FEATURES).cuda()
+
+
+def join(**options):
+    """As ``prepare``, for a rank under DDP."""
+    model, optimizer, batch = prepare(RANK, forward_ms=5, backward_ms=5)
+    dist.init_process_group("nccl", **options)
+    return nn.parallel.DistributedDataParallel(model, device_ids=[RANK]), optimizer, batch
+
+
+def capture(training):
+    """A whole step as one CUDA graph, after the warm-up that capturing needs."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(WARM_UP_STEPS):
+            step(*training)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(*training)
+    return graph
+
+
+def wait_for_gpu_with_the_gil():
+    """As a native extension does that never lets go of it."""
+    ctypes.PyDLL(None).cudaDeviceSynchronize()
+
+
+def write_checkpoint(seconds):
+    with open("checkpoint", "wb") as file:
+        for _ in range(10 * seconds):
+            file.write(bytes(100_000))
+            time.sleep(0.1)
 
 
 def step(model, optimizer, batch):

@@ -29,10 +29,9 @@ def test_a_device_side_assert(job, server):
         from gpu.device import *
 
         training = prepare()
-        table = nn.Embedding(10, FEATURES).cuda()
         for index in range(20):
-            rows = table(torch.tensor([index]).cuda())
-            stallwatch.log(loss=step(*training[:2], rows))
+            torch._assert_async(torch.tensor(index < 10).cuda())
+            stallwatch.log(loss=step(*training))
             torch.cuda.synchronize()
     """).start().until_state("failed")
     finding = job.until_alarm()
@@ -48,7 +47,7 @@ def test_a_stuck_kernel_is_blamed_on_its_phase_and_not_on_where_the_host_waits(j
         training = prepare(forward_ms=10, backward_ms=10)
         for _ in range(30):
             step(*training).item()
-        training[0].backward_ms = 40_000
+        training[0].backward_ms = 15_000
         step(*training).item()
     """).start(flags=["--stall-after", "2"])
     finding = job.until_alarm()
@@ -56,22 +55,34 @@ def test_a_stuck_kernel_is_blamed_on_its_phase_and_not_on_where_the_host_waits(j
     job.wait()  # killing it would leave the kernel spinning into the next test
 
 
-@pytest.mark.usefixtures("two_gpus")
-def test_under_nccl_the_rank_that_stays_away_is_named(job):
+@pytest.mark.gpus(2)
+def test_two_ranks_on_one_gpu(job, server):
     job.write("""
-        import threading
-        import torch.distributed as dist
         from gpu.device import *
 
-        model, optimizer, batch = prepare(RANK, forward_ms=10)
         dist.init_process_group("nccl")
-        model = nn.parallel.DistributedDataParallel(model, device_ids=[RANK])
+        dist.all_reduce(torch.ones(1, device="cuda:0"))
+    """).start(*torchrun(2)).until_state("failed")
+    crashes = job.until(lambda: [f for f in server.alarms(job.name) if f["kind"] == "crash"])
+    assert [crash["cause"] for crash in crashes] == ["duplicate_gpu"]
+
+
+@pytest.mark.gpus(2)
+def test_a_job_that_dies_of_its_timeout_names_the_rank_that_never_came(job, server):
+    """The timeout is too short for a hang to be called first."""
+    job.write("""
+        import datetime, threading
+        from gpu.device import *
+
+        training = join()
+        group = dist.new_group(timeout=datetime.timedelta(seconds=8))
         for number in range(100):
-            if (RANK, number) == (1, 30):
+            step(*training).item()
+            if (RANK, number) == (1, 10):
                 threading.Event().wait()  # <- here
-            step(model, optimizer, batch).item()
-    """).start(*torchrun(2), flags=["--stall-after", "2"])
-    finding = job.until_alarm()
-    assert finding["kind"] == "hang"
-    assert [suspect["rank"] for suspect in finding["suspects"]] == [1]
-    assert finding["location"]["line"] == job.marked_line
+            dist.all_reduce(training[2], group=group)
+    """).start(*torchrun(2), TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=1).until_state("failed")
+    job.until(lambda: "nccl_timeout" in [f["cause"] for f in server.alarms(job.name)])
+    [crash] = [finding for finding in server.alarms(job.name) if finding["kind"] == "crash"]
+    assert crash["title"] == "Rank 1 never came, and the job timed out in an NCCL collective"
+    assert crash["location"]["line"] == job.marked_line

@@ -37,7 +37,8 @@ def test_steps_and_logging_never_wait_for_the_gpu(train, job, highest):
 
         training = prepare()
         for _ in range(10):  # loading a kernel for its first use does wait
-            stallwatch.log(loss=step(*training).abs() + 0)
+            step(*training)
+            stallwatch.log(loss=torch.full((), 0.0, device="cuda"))
         torch.cuda.synchronize()
 
         torch.cuda.set_sync_debug_mode("error")
@@ -45,7 +46,8 @@ def test_steps_and_logging_never_wait_for_the_gpu(train, job, highest):
         spun = torch.cuda.Event()
         spun.record()
         for _ in range(5):
-            loss = step(*training).abs() + 1000
+            step(*training)
+            loss = torch.full((), 1000.0, device="cuda")
             stallwatch.log(loss=loss)
             time.sleep(0.3)  # the agent's threads get their turn
         host_ran_ahead = not spun.query()
@@ -54,7 +56,7 @@ def test_steps_and_logging_never_wait_for_the_gpu(train, job, highest):
     """)
     assert told["host_ran_ahead"]
     assert "log() ignores" not in job.stderr
-    assert highest("logged", "loss")["0"] >= told["loss"] - 0.01
+    assert highest("logged", "loss")["0"] == told["loss"] == 1000
 
 
 def test_a_captured_step_trains_as_an_eager_one_does(train, job, server):
@@ -80,10 +82,34 @@ def test_a_captured_step_trains_as_an_eager_one_does(train, job, server):
             time.sleep(6)
         for _ in range(20):
             graph.replay()
-            stallwatch.step()
         torch.cuda.synchronize()
         report(eager=eager[0].decode.weight.tolist(), graphed=graphed[0].decode.weight.tolist())
     """)
     assert told["graphed"][0] == pytest.approx(told["eager"][0], abs=1e-4)
-    assert server.run(job.name)["steps"] >= 23 + 3 + 19
+    assert server.run(job.name)["steps"] == 23 + 3 + 20
     assert all(row["device_clock"] for row in server.steps(job.name)[-10:])
+
+
+def test_events_are_reused_and_bounded_however_far_the_host_runs_ahead(train, job, server):
+    told = train("""
+        import gc
+        from stallwatch._probes import device_clock
+        from gpu.device import *
+
+        def events():
+            return sum(type(thing) is torch.cuda.Event for thing in gc.get_objects())
+
+        training = prepare()
+        for _ in range(100):
+            step(*training).item()
+        in_step = events()
+        device_clock.MAX_PENDING_MARKS = 40
+        spin(3000)
+        for _ in range(30):
+            step(*training)
+        report(in_step=in_step, ahead=events())
+        torch.cuda.synchronize()
+    """)
+    assert told["in_step"] < 20
+    assert told["ahead"] <= 2 * 40 + 20
+    assert len(server.steps(job.name)) == 130

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import msgspec
 import pytest
 
 from stallwatch import _wire as wire
@@ -67,6 +68,19 @@ def with_facts(process, **facts):
     return dataclasses.replace(process, facts=wire.Facts(**facts))
 
 
+def seen(process, **stall):
+    return dataclasses.replace(process, stall=msgspec.structs.replace(process.stall, **stall))
+
+
+def counted(group, **counts):
+    return msgspec.structs.replace(group, **counts)
+
+
+def in_graph(for_s):
+    process = absent(for_s=for_s, device_phase="graph", slowest_s={"graph": 0.4})
+    return seen(process, device_idle=False, replays_graphs=True)
+
+
 def verdict(processes):
     ranks = [dataclasses.replace(p, rank=i) for i, p in enumerate(processes) if p is not None]
     return judge(Snapshot(len(processes), ranks), NOW, Thresholds())
@@ -78,6 +92,10 @@ def joining(for_s):
 
 IN_MODEL = wire.Frame("/lib/site-packages/torch/nn/modules/module.py", 1, "_call_impl", "torch")
 SHUTDOWN = wire.Frame("threading.py", 1, "_shutdown", "python")
+C10D = "/lib/site-packages/torch/distributed/distributed_c10d.py"
+DESTROY, NEW_GROUP = (
+    wire.Frame(C10D, 1, n, "torch") for n in ("destroy_process_group", "new_group")
+)
 PAIR = {"name": "1", "ranks": [0, 1]}
 FIRST_STEP = {"step": 0, "slowest_s": {}, "phase": "backward"}
 HANGS = {
@@ -142,10 +160,88 @@ HANGS = {
         [0],
     ),
     "both receive": (
-        [rank(issued(("recv", 1))), rank(issued(("recv", 0)))],
+        [rank(issued(("recv", 1))), rank(issued(("recv", 0))), waiter()],
         "collective_mismatch",
+        [0, 1],
+    ),
+    "a chain of sends and receives": (
+        [rank(issued(("send", 1))), rank(issued(("recv", 2))), absent(phase="forward")],
+        "stuck_rank",
+        [2],
+    ),
+    "a batch's peer that has done its part is not waited for": (
+        [
+            rank(counted(issued(("send", 1), ("recv", 2)), sent={1: 6}, received={2: 6})),
+            rank(counted(issued(), received={0: 6}), phase="forward"),
+            rank(counted(issued(), sent={0: 5}), phase="forward"),
+        ],
+        "stuck_rank",
+        [2],
+    ),
+    "a stage sticks with its next receive posted": (
+        [
+            rank(issued(("recv", 1))),
+            seen(rank(issued(("recv", 0)), phase="forward"), device_idle=True),
+        ],
+        "stuck_rank",
+        [1],
+    ),
+    "a stage's kernel never ends": (
+        [
+            rank(issued(("recv", 1)), device_phase="wait"),
+            rank(issued(("send", 0)), device_phase="forward"),
+        ],
+        "stuck_rank",
+        [1],
+    ),
+    **{
+        f"another size in {operation}": (
+            [rank(issued((operation, size))) for size in (8, 5, 8)],
+            "collective_mismatch",
+            [1],
+        )
+        for operation in ("all_gather", "_all_gather_base", "reduce_scatter_tensor_coalesced")
+    },
+    **{
+        f"all are in {operation}, whose arguments are not recorded": (
+            [rank(issued(operation), for_s=31)] * 2,
+            "unknown",
+            [],
+        )
+        for operation in ("all_to_all", "broadcast")
+    },
+    "no GPU is seen to reach the collective": (
+        [waiter(31, device_phase="forward")] * 2,
+        "unknown",
         [],
     ),
+    "all make a subgroup": (
+        [rank(phase="joining", for_s=61, frames=[NEW_GROUP])] * 2,
+        "unknown",
+        [],
+    ),
+    "a short timeout": (
+        [waiter(16, group_timeout_s=30), absent(for_s=16, group_timeout_s=30)],
+        "stuck_rank",
+        [1],
+    ),
+    "a peer waits with the GIL held": (
+        [witnessed("frozen", 11, CALL, IN_MODEL), absent(phase="backward")],
+        "stuck_rank",
+        [1],
+    ),
+    "all hold the GIL": ([witnessed("frozen", 61, CALL, IN_MODEL)] * 2, "unknown", []),
+    "a rank goes to destroy the group": (
+        [waiter(), rank(issued(), frames=[CALL, DESTROY]), waiter()],
+        "collective_mismatch",
+        [1],
+    ),
+    "peers wait in a CUDA graph": (
+        [in_graph(61), seen(absent(for_s=61), device_idle=True, replays_graphs=True), in_graph(61)],
+        "stuck_rank",
+        [1],
+    ),
+    "all are in a CUDA graph": ([in_graph(61), in_graph(61)], "unknown", []),
     "a hidden exception": (
         [waiter(), rank(issued("barrier"), error=wire.Error("KeyError", "x", [CALL]))],
         "hidden_exception",
@@ -202,6 +298,23 @@ QUIET = {
     "a long evaluation": [
         dataclasses.replace(rank(), status=wire.Status(step=5, since_step_s=9000))
     ],
+    "a checkpoint, while a peer holds the GIL": [
+        witnessed("frozen", 200, CALL, IN_MODEL),
+        absent(for_s=200, quiet_s=0),
+    ],
+    "a checkpoint, while a peer waits to leave": [
+        absent(for_s=200, frames=[CALL, DESTROY]),
+        absent(for_s=200, quiet_s=0),
+    ],
+    "a short timeout, and nobody waits": [absent(for_s=20, group_timeout_s=30)] * 2,
+    "a phase that always takes over half the timeout": [
+        waiter(20, group_timeout_s=30),
+        absent(phase="backward", for_s=20, group_timeout_s=30, slowest_s={"backward": 20}),
+    ],
+    "the GPUs work on a first step of minutes": [
+        waiter(200, step=1, slowest_s={}, device_phase="backward")
+    ]
+    * 2,
     "all have finished": [ended(100), ended(100)],
 }
 

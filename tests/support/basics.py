@@ -41,5 +41,8 @@ def clean_environment(home, **extra):
 def system_program(*names, package):
     if path := next(filter(None, map(shutil.which, names)), None):
         return path
-    advice = f"needs {names[0]}: sudo apt-get install {package}"
+    return lacks(f"needs {names[0]}: sudo apt-get install {package}")
+
+
+def lacks(advice):
     return pytest.fail(advice) if os.environ.get("CI") == "true" else pytest.skip(advice)

@@ -11,7 +11,8 @@ NO_PERMISSION, GPU_IS_LOST, UNKNOWN = "error 4", "error 15", "error 999"
 # torch.cuda as far as the telemetry may use it: any other call would fail the test.
 CUDA_WITH_MEMORY_ON_1 = (
     "import types; from stallwatch._probes.observed import observed; "
-    "size = lambda mib: {'all': {'current': mib << 20, 'peak': 2 * mib << 20}}; "
+    "size = lambda mib: {'all': {'current': mib << 20, 'peak': 2 * mib << 20,"
+    " 'allocated': 9 * mib << 20}}; "
     "stats = lambda mib: dict(allocated_bytes=size(mib), reserved_bytes=size(3 * mib),"
     " num_alloc_retries=2 * bool(mib), num_ooms=bool(mib) + 0); "
     "sys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=lambda: True,"
@@ -136,6 +137,7 @@ def test_a_worker_finds_its_gpu_in_a_container_with_other_pids(sampling, gpus, c
         "allocated_mib": 100,
         "reserved_mib": 300,
         "peak_mib": 200,
+        "allocated_mib_total": 900,
         "retries_total": 2,
         "ooms_total": 1,
     }

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from stallwatch._guard import guarded
 from stallwatch._imports import when_imported
 from stallwatch._monitor import exits
+from stallwatch._probes.cuda_graphs import now_or_at_each_replay
 from stallwatch._probes.timeline import timeline
 from stallwatch._witness.handlers import handlers
 
@@ -92,7 +93,7 @@ def _wake_on_use(trains: bool) -> None:
 def _on_torch(torch: Any) -> None:
     from stallwatch._monitor import joining
     from stallwatch._probes.install import install
-    from stallwatch._watchdog.groups import turn_recorder_on
+    from stallwatch._watchdog.recorder import turn_recorder_on
 
     install(torch)
     turn_recorder_on(torch)
@@ -142,7 +143,7 @@ def log(values: Mapping[str, object]) -> None:
 @guarded
 def step() -> None:
     if timeline.take_over():
-        timeline.end_users_step()
+        now_or_at_each_replay(timeline.end_users_step)
 
 
 @guarded

@@ -32,6 +32,7 @@ from stallwatch._settings import PREFIX, Settings
 from stallwatch._telemetry.telemetry import Telemetry
 from stallwatch._watchdog.stacks import describe_error
 from stallwatch._watchdog.watchdog import Watchdog
+from stallwatch._witness.last_call import last_call
 from stallwatch._witness.pipes import WitnessPipes
 
 BATCH_INTERVAL_S = 1.0
@@ -97,7 +98,7 @@ class Monitor:
     @guarded
     def report_crash(self, error: BaseException) -> None:
         """At once: other threads may keep the process from ever reaching its exit."""
-        self._ending = wire.Ending(error=describe_error(error))
+        self._ending = wire.Ending(error=describe_error(error), last_call=last_call.read())
         self._read_cuda()
         self._send()
 
@@ -113,7 +114,8 @@ class Monitor:
         self._read_cuda()
         if self._ending is None:
             error = uncaught_error()
-            self._ending = wire.Ending(error=None if error is None else describe_error(error))
+            described = None if error is None else describe_error(error)
+            self._ending = wire.Ending(error=described, last_call=last_call.read())
         self._send()
         self._link.close(deadline - time.monotonic())
 
@@ -164,7 +166,10 @@ class Monitor:
         now = time.monotonic()
         due = now - self._sent_at >= BATCH_INTERVAL_S
         self._beat(threading.get_native_id())
-        stall = guarded(self.watchdog.check)(now) if timeline.active else None
+        # After a crash the last look stays: it shows what the rank died of.
+        watches = timeline.active and self._ending is None
+        all_sent = not (self._link.connected and self._link.outbox)
+        stall = guarded(self.watchdog.check)(now, all_sent) if watches else None
         if self._stacks_wanted:
             self._stacks_wanted = False
             stall = stall or self.watchdog.look(now)
@@ -174,7 +179,7 @@ class Monitor:
         if self._warns_of_drops and self._link.outbox.has_dropped:
             self._warns_of_drops = False
             note(f"the spool is full, so its oldest data is dropped; see {PREFIX}SPOOL_MIB")
-        if self.watchdog.suspects_stall and timeline.active and self._ending is None:
+        if self.watchdog.suspects_stall and watches:
             status = self.watchdog.status(now)
             self.watchdog.print_if_stuck(status, self._identity.rank, self._link.connected)
 

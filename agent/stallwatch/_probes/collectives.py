@@ -7,37 +7,44 @@ identity. The methods beneath them are wrapped instead.
 from __future__ import annotations
 
 import functools
+import os
+import sys
 from typing import Any
 
 from stallwatch import _phases as phases
 from stallwatch._probes.backward import inside_backward
+from stallwatch._probes.device_clock import device_clock
 from stallwatch._probes.observed import observed
 from stallwatch._probes.patching import Arguments, Keywords, wrap
 from stallwatch._probes.timeline import timeline
+from stallwatch._witness.last_call import last_call
 
-_GROUP_METHODS = (
-    "_allgather_base",
-    "_reduce_scatter_base",
-    "all_gather_single",
+MAX_OPEN_TRANSFERS = 32
+# In these, every rank's first argument has the same size.
+_SIZED_METHODS = {
+    "allreduce": "all_reduce",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    **dict.fromkeys(("allgather", "_allgather_base", "all_gather_single"), "all_gather"),
+    **dict.fromkeys(
+        ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), "reduce_scatter"
+    ),
+}
+_OTHER_METHODS = (
     "all_gather_single_coalesced",
     "all_to_all_single",
-    "allgather",
     "allgather_coalesced",
     "allgather_into_tensor_coalesced",
-    "allreduce",
     "allreduce_coalesced",
     "alltoall",
     "alltoall_base",
     "barrier",
-    "broadcast",
     "gather",
     "monitored_barrier",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_single",
     "reduce_scatter_single_coalesced",
     "reduce_scatter_tensor_coalesced",
     "scatter",
+    "shutdown",  # in destroy_process_group, where NCCL waits for the host's other ranks
 )
 
 
@@ -45,7 +52,9 @@ def install(torch: Any) -> None:
     distributed = torch.distributed
     if not distributed.is_available():
         return
-    for name in _GROUP_METHODS:
+    for name, operation in _SIZED_METHODS.items():
+        wrap(distributed.ProcessGroup, name, functools.partial(_begin_sized, operation))
+    for name in _OTHER_METHODS:
         wrap(distributed.ProcessGroup, name, begin_wait)
     for name in ("send", "recv", "recv_anysource"):
         wrap(distributed.ProcessGroup, name, functools.partial(_begin_transfer, name))
@@ -55,23 +64,49 @@ def install(torch: Any) -> None:
     wrap(distributed, "_verify_params_across_processes", begin_wait)
 
 
+def is_switched_on(*names: str) -> bool | None:
+    """A variable of torch's, under its names from new to old. None if it is unset."""
+    value = next(filter(None, map(os.environ.get, names)), None)
+    return None if value is None else value.lower() in ("1", "y", "yes", "t", "true")
+
+
+def nccl_blocks_the_host() -> bool:
+    return bool(is_switched_on("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
+
+
 def begin_wait(args: Arguments, kwargs: Keywords) -> str | None:
     if timeline.phase not in phases.WAITING and (timeline.is_mine() or inside_backward()):
         return timeline.switch(phases.WAIT)
     return None
 
 
+def _begin_sized(operation: str, args: Arguments, kwargs: Keywords) -> str | None:
+    previous = begin_wait(args, kwargs)
+    if previous is not None and len(args) > 1:
+        tensor = args[1]
+        while isinstance(tensor, (list, tuple)) and tensor:
+            tensor = tensor[0]
+        on_gloo = getattr(tensor, "is_cpu", False)
+        if on_gloo and args[0].size() == sys.modules["torch"].distributed.get_world_size():
+            last_call.begin(operation, tensor.numel(), str(tensor.dtype))
+    return previous
+
+
 def _begin_transfer(method: str, args: Arguments, kwargs: Keywords) -> str | None:
-    """The flight recorder misses gloo's sends and receives, and does not know NCCL's peers."""
+    """The flight recorder misses gloo's sends and receives, and forgets old ones."""
     peer = args[2] if len(args) > 2 and method != "recv_anysource" else None
     transfer = (method[:4], getattr(args[0], "group_name", ""), peer)
-    observed.transfers = [*observed.transfers[-7:], transfer]
+    observed.transfers = [*observed.transfers[1 - MAX_OPEN_TRANSFERS :], transfer]
+    observed.transfer_counts[transfer] += 1
     return begin_wait(args, kwargs)
 
 
 def _end_wait(previous: str) -> None:
-    if len(observed.transfers) == 1:
-        observed.transfers = []
-    elif observed.transfers:  # one of several is done, and there is no telling which
-        observed.transfers = [(name, group, None) for name, group, _ in observed.transfers[1:]]
+    if observed.transfers:
+        # There is no telling which one is done, so all stay until there were as many waits.
+        observed.waits_since_transfer += 1
+        if observed.waits_since_transfer >= len(observed.transfers) or device_clock.is_usable:
+            observed.transfers, observed.waits_since_transfer = [], 0
+    if sys.exc_info()[1] is None:
+        last_call.end()
     timeline.switch(previous)

@@ -1,24 +1,64 @@
-"""Tells the device clock when a CUDA graph is being captured.
+"""CUDA graphs: a capture does no work, and a replay does it without running Python.
 
-Asking CUDA would see the caller's stream only, and could open a context.
+Asking CUDA about captures would see the caller's stream only, and could open a context.
 """
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+from stallwatch import _phases as phases
 from stallwatch._probes.device_clock import device_clock
+from stallwatch._probes.observed import observed
 from stallwatch._probes.patching import Arguments, Keywords, wrap
+from stallwatch._probes.timeline import timeline
+
+Actions = list[Callable[[], object]]
+
+_at_replay: weakref.WeakKeyDictionary[Any, Actions] = weakref.WeakKeyDictionary()
+_capturing: list[Actions] = []
 
 
 def install(torch: Any) -> None:
-    wrap(torch.cuda.CUDAGraph, "capture_begin", _begin)
-    wrap(torch.cuda.CUDAGraph, "capture_end", lambda args, kwargs: True, _end)
+    wrap(torch.cuda.CUDAGraph, "capture_begin", _begin_capture)
+    wrap(torch.cuda.CUDAGraph, "capture_end", lambda args, kwargs: True, _end_capture)
+    wrap(torch.cuda.CUDAGraph, "replay", _begin_replay, _end_replay)
 
 
-def _begin(args: Arguments, kwargs: Keywords) -> None:
+def now_or_at_each_replay(action: Callable[[], object]) -> None:
+    """For ending a step: one that is captured has not happened yet."""
+    if _capturing:
+        _capturing[-1].append(action)
+    else:
+        action()
+
+
+def _begin_capture(args: Arguments, kwargs: Keywords) -> None:
     device_clock.captures += 1
+    _capturing.append([])
+    _at_replay[args[0]] = _capturing[-1]
 
 
-def _end(token: object) -> None:
+def _end_capture(token: object) -> None:
     device_clock.captures = max(device_clock.captures - 1, 0)
+    del _capturing[-1:]
+
+
+def _begin_replay(args: Arguments, kwargs: Keywords) -> tuple[str, Actions] | None:
+    observed.replays_graphs = True
+    actions = _at_replay.get(args[0], [])
+    is_mine = timeline.take_over() if actions else timeline.is_mine()
+    if not is_mine or timeline.phase != phases.OTHER:
+        return None  # a part of forward or backward, and timed with it
+    device_clock.follow_streams()  # the warm-up ran on another
+    timeline.forwards += 1
+    return timeline.switch(phases.GRAPH), actions
+
+
+def _end_replay(token: tuple[str, Actions]) -> None:
+    previous, actions = token
+    timeline.switch(previous)
+    for action in actions:
+        now_or_at_each_replay(action)

@@ -8,13 +8,21 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
-from stallwatch._probes.timeline import Mark, Replicas, StepEnd, timeline
+from stallwatch._probes.timeline import Mark, Note, Replicas, StepEnd, Tally, timeline
 
 COLLECT_AT_MARKS = 128
+COLLECT_AFTER_S = 0.5  # or a long step's row would wait for the end of the next step
 MAX_PENDING_MARKS = 4096
 _DRIFT = 1e-4  # more than a device's clock can gain on the host's
+
+
+class Position(NamedTuple):
+    """How far the device has got."""
+
+    phase: str | None  # None once it has run dry
+    since: float = 0.0  # when the host entered that stay, which tells it from the next one
 
 
 class DeviceClock:
@@ -29,6 +37,7 @@ class DeviceClock:
         self._pending: deque[tuple[Mark, dict[int, Any]]] = deque()
         self._last: tuple[Mark, dict[int, Any]] | None = None
         self._lag_ms: dict[int, float] = {}
+        self._collected_at = 0.0
         self._broken = False
 
     @property
@@ -46,6 +55,9 @@ class DeviceClock:
         if self._streams:
             self.use(self._cuda, list(self._streams))
 
+    def times(self, stream: Any) -> bool:
+        return self.is_usable and stream in self._streams.values()
+
     def stamp(self, device: int, stream: Any = None) -> Any:
         """A pooled event, recorded now; None after a CUDA error, which is the job's to report."""
         try:
@@ -62,7 +74,9 @@ class DeviceClock:
         if self.is_usable and len(self._pending) < MAX_PENDING_MARKS:
             events = {device: self.stamp(device, on) for device, on in self._streams.items()}
         self._pending.append((mark, events))
-        if type(mark[2]) is StepEnd or len(self._pending) % COLLECT_AT_MARKS == 0:
+        is_due = type(mark[2]) is StepEnd or mark[1] - self._collected_at >= COLLECT_AFTER_S
+        if is_due or len(self._pending) % COLLECT_AT_MARKS == 0:
+            self._collected_at = mark[1]
             self.collect()
 
     def collect(self) -> None:
@@ -84,23 +98,23 @@ class DeviceClock:
         """Pass on the remaining marks with the host's times."""
         self._last = None
         while self._pending:
-            timeline.marks.append(self._pending.popleft()[0])
+            phase, at, note, _ = self._pending.popleft()[0]
+            timeline.marks.append((phase, at, None if _is_from_device(note) else note, None))
 
-    def unfinished_phase(self) -> str | None:
-        """The phase whose device work is not done, if the host has left it already.
-
-        This is the one call made from another thread, and only during a suspected stall.
-        """
-        last, pending = self._last, list(self._pending)
-        if not (self.is_usable and pending):
+    def position(self) -> Position | None:
+        """The one call made from another thread, and only during a suspected stall."""
+        last, pending, streams = self._last, list(self._pending), list(self._streams.values())
+        if not self.is_usable:
             return None
-        phase = last[0][0] if last else None
-        with self._cuda.device(next(iter(self._streams))):
+        reached = last[0] if last else None
+        with self._cuda.device(streams[0].device):
+            if all(stream.query() for stream in streams):
+                return Position(None)
             for mark, events in pending:
                 if not _complete(events):
-                    return phase
-                phase = mark[0]
-        return None
+                    break
+                reached = mark
+        return Position(*reached[:2]) if reached else None
 
     def _pass_on(self) -> None:
         mark, events = self._pending[0]
@@ -115,6 +129,8 @@ class DeviceClock:
                 self._pool[device].append(event)
         if type(note) is Replicas:
             self._resolve_replicas(note)
+        elif _is_from_device(note):
+            note = Tally(note.column, float(bool(note.amount))) if events else None
         self._last = self._pending.popleft()
         timeline.marks.append((phase, at, note, device_ms))
 
@@ -139,6 +155,10 @@ class DeviceClock:
                 replica.device_ms = replica.start.elapsed_time(replica.end)
                 self._pool[replica.device] += (replica.start, replica.end)
             replica.start = replica.end = None
+
+
+def _is_from_device(note: Note) -> TypeGuard[Tally]:
+    return type(note) is Tally and not isinstance(note.amount, (int, float))
 
 
 def _complete(events: dict[int, Any]) -> bool:

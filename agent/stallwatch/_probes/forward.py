@@ -65,9 +65,10 @@ class _ForwardProbe:
         return timeline.switch(phases.FORWARD if trains else phases.EVAL, note)
 
     def _begin_micro_batch(self, module: Any, args: Arguments, kwargs: Keywords) -> Input:
+        inputs = (*args, *kwargs.values())
         # Ever more rarely: a model may move to its device late, but walking it takes time.
-        if timeline.step >= self._inspect_from_step and inspect_model(module):
+        if timeline.step >= self._inspect_from_step and inspect_model(module, inputs):
             self._inspect_from_step = 2 * timeline.step + 1
         device_clock.follow_streams()
-        observed.input_shape = shape_of(self._torch, (*args, *kwargs.values()))
+        observed.input_shape = shape_of(self._torch, inputs)
         return Input(observed.input_shape)

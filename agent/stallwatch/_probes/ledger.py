@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import defaultdict, deque
 
 from stallwatch import _phases as phases
@@ -12,6 +13,7 @@ from stallwatch._rows import Rows
 
 RECENT_STEPS = 64
 STEPS_TO_LEARN = 3
+TYPICAL_STEPS = 9
 # Forward without gradients on a training batch: a teacher if it comes every step, else evaluation.
 _NO_GRAD = "no_grad"
 
@@ -40,7 +42,21 @@ class Ledger:
         self._tallies: defaultdict[str, float] = defaultdict(float)
         self._replicas: dict[int, dict[str, float]] = {}
         self._slowest: deque[dict[str, float]] = deque([{}], maxlen=2)
-        self.longest_pause_s = 0.0
+        self._first_steps: dict[str, float] = {}  # the longest stays, until there are enough steps
+        self._recent_steps_s: deque[float] = deque(maxlen=TYPICAL_STEPS)
+        self._longest_pause_s = 0.0
+
+    @property
+    def longest_pause_s(self) -> float:
+        """Until the phases are learned, any long stay may come again."""
+        stays = self._first_steps.values() if self._step < STEPS_TO_LEARN else ()
+        return max([self._longest_pause_s, *stays])
+
+    def typical_step_s(self) -> float:
+        return statistics.median(list(self._recent_steps_s) or [0.0])
+
+    def longest_stay_s(self, phase: str) -> float:
+        return (self.slowest_s() or self._first_steps).get(phase, 0.0)
 
     def slowest_s(self) -> dict[str, float]:
         """The longest recent stay in each phase, once there are enough steps to say."""
@@ -63,11 +79,14 @@ class Ledger:
 
     def _book(self, host_ms: float, device_ms: float | None) -> None:
         phase = phases.WAIT if self._phase == phases.JOINING else self._phase
-        self._batch.add(phase, host_ms, math.nan if device_ms is None else device_ms)
+        column = phases.OTHER if phase == phases.GRAPH else phase  # its parts cannot be seen
+        self._batch.add(column, host_ms, math.nan if device_ms is None else device_ms)
         seconds = max(host_ms, device_ms or 0.0) / 1000
         self._learn(phase, seconds)
-        if self._step and phase not in (*phases.COMPUTE, phases.WAIT):
-            self.longest_pause_s = max(self.longest_pause_s, seconds)
+        if self._step < STEPS_TO_LEARN and seconds > self._first_steps.get(phase, 0.0):
+            self._first_steps = {**self._first_steps, phase: seconds}
+        if self._step and phase not in (*phases.COMPUTE, phases.GRAPH, phases.WAIT):
+            self._longest_pause_s = max(self._longest_pause_s, seconds)
 
     def _learn(self, name: str, seconds: float) -> None:
         # The first step compiles, tunes and allocates: it says nothing about the later ones.
@@ -126,6 +145,7 @@ class Ledger:
             for index, replica in self._replicas.items():
                 self._rows.add("replicas", at, replica, step=end.step, lane=f"{{rank}}/{index}")
             self._learn("step", step_ms / 1000)
+            self._recent_steps_s.append(step_ms / 1000)
         self._begun, self._step = True, end.step
         self._tallies.clear()
         self._replicas.clear()

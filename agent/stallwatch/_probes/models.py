@@ -24,7 +24,7 @@ def shape_of(torch: Any, values: Iterable[Any], depth: int = 2) -> tuple[int, ..
     return None
 
 
-def inspect_model(module: Any) -> bool:
+def inspect_model(module: Any, inputs: Iterable[Any]) -> bool:
     """Note what the model is and where it lives. False for a module without parameters."""
     parameters = list(module.parameters())
     if not parameters:
@@ -32,6 +32,9 @@ def inspect_model(module: Any) -> bool:
     layers = [type(layer).__name__ for layer in module.modules()]
     observed.model_signature = hashlib.sha256(repr(layers).encode()).hexdigest()[:12]
     devices = {p.device.index: None for p in parameters if p.device.type == "cuda"}
+    if not devices:  # its weights are offloaded
+        tensors = (value for value in inputs if isinstance(value, sys.modules["torch"].Tensor))
+        devices = {tensor.device.index: None for tensor in tensors if tensor.is_cuda}
     if devices and not observed.replica_devices:
         use_devices(list(devices))
     return True

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
+
+Transfer = tuple[str, str, int | None]
 
 
 @dataclass
@@ -18,8 +21,11 @@ class Observed:
     replica_threads: dict[int, int] = field(
         default_factory=dict
     )  # thread -> replica, while it runs
-    # The sends and receives issued since the last wait: operation, group, peer within the group.
-    transfers: list[tuple[str, str, int | None]] = field(default_factory=list)
+    replays_graphs: bool = False
+    # Sends and receives: operation, group, peer within the group or None for any.
+    transfers: list[Transfer] = field(default_factory=list)  # issued, and not yet waited for
+    transfer_counts: Counter[Transfer] = field(default_factory=Counter)
+    waits_since_transfer: int = 0
 
 
 observed = Observed()

@@ -11,6 +11,8 @@ from typing import Any
 from stallwatch import _phases as phases
 from stallwatch._guard import guarded
 from stallwatch._imports import when_imported
+from stallwatch._probes.cuda_graphs import now_or_at_each_replay
+from stallwatch._probes.device_clock import device_clock
 from stallwatch._probes.patching import Arguments, Keywords, compiling_check, wrap
 from stallwatch._probes.timeline import Tally, timeline
 
@@ -65,6 +67,7 @@ class _OptimizerProbe:
         self._depth = 0  # a subclass or a wrapper may call another step() inside its own
         self._previous = phases.OTHER
         self._updates = 0
+        self._under_scaler = False
 
     @guarded
     def before(self, has_closure: bool, hook_caller: CodeType) -> None:
@@ -88,18 +91,41 @@ class _OptimizerProbe:
         self._depth -= 1
         if self._depth:
             return
-        self._updates += 1
         timeline.in_closure = False
-        if not timeline.user_ends_steps and self._leads(optimizer):
-            timeline.end_step(self._previous)
-        else:
+        # A scaler calls a fused optimizer even after an overflow, and leaves the skipping to it.
+        overflow = getattr(optimizer, "found_inf", None) if self._under_scaler else None
+        if device_clock.captures:
             timeline.switch(self._previous)
+            alive = weakref.ref(optimizer)
+            now_or_at_each_replay(lambda: self._take_turn(alive(), timeline.phase))
+        elif getattr(overflow, "is_cuda", False):
+            self._count_on_device(overflow)
+        elif overflow:
+            timeline.switch(self._previous)
+            return
+        self._updates += 1
+        if not device_clock.captures:
+            self._take_turn(optimizer, self._previous)
+
+    def _count_on_device(self, overflow: Any) -> None:
+        """Knowing now would take a wait for the GPU, so the step counts, and its row says so."""
+        if device_clock.times(sys.modules["torch"].cuda.current_stream(overflow.device)):
+            skipped = overflow.to("cpu", non_blocking=True)
+            timeline.switch(timeline.phase, Tally("skipped_steps", skipped))
+
+    def _take_turn(self, optimizer: Any, next_phase: str) -> None:
+        if not timeline.user_ends_steps and optimizer is not None and self._leads(optimizer):
+            timeline.end_step(next_phase)
+        else:
+            timeline.switch(next_phase)
 
     def before_scaler(self, args: Arguments, kwargs: Keywords) -> tuple[str, int] | None:
-        return (timeline.phase, self._updates) if timeline.is_mine() else None
+        self._under_scaler = timeline.is_mine()
+        return (timeline.phase, self._updates) if self._under_scaler else None
 
     def after_scaler(self, token: tuple[str, int]) -> None:
         phase, updates = token
+        self._under_scaler = False
         if updates == self._updates:  # the gradients overflowed
             timeline.switch(phase, Tally("skipped_steps", 1))
 

@@ -42,7 +42,7 @@ class Tally(NamedTuple):
     """An amount to add to a column of the current step's row."""
 
     column: str
-    amount: float
+    amount: Any  # a number, or a flag that the device copies to the host before the mark
 
 
 Note = StepEnd | Input | Replicas | Tally | None
@@ -68,6 +68,7 @@ class Timeline:
         self.mark_count = self.step = self.batches = self.forwards = self.backwards = 0
         self.label: tuple[str, float | None] | None = None  # a name, and its limit in seconds
         self.in_closure = False
+        self.muted = False  # phases change for the watchdog, but are not timed
         self.user_ends_steps = False
         self._work_at_step_end = 0
         self.between_steps: Callable[[], object] | None = None  # called once a second at most
@@ -98,7 +99,8 @@ class Timeline:
         previous, self.phase = self.phase, phase
         self.phase_since = now = monotonic()
         self.mark_count += 1
-        self.record((phase, now, note, None))
+        if not self.muted:
+            self.record((phase, now, note, None))
         return previous
 
     def end_step(self, phase: str) -> None:

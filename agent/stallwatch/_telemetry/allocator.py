@@ -34,6 +34,7 @@ class AllocatorSampler:
                     "allocated_mib": in_use["current"] / MIB,
                     "reserved_mib": held["current"] / MIB,
                     "peak_mib": in_use["peak"] / MIB,
+                    "allocated_mib_total": in_use["allocated"] / MIB,
                     "retries_total": statistics.get("num_alloc_retries"),
                     "ooms_total": statistics.get("num_ooms"),
                 }

@@ -1,87 +1,58 @@
-"""Which collectives this rank has issued and finished, from torch's flight recorder."""
+"""Which collectives, sends and receives this rank has issued and finished, by process group."""
 
 from __future__ import annotations
 
 import math
-import os
-import pickle
+import re
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from stallwatch import _phases as phases
 from stallwatch import _wire as wire
 from stallwatch._frames import user_frame
 from stallwatch._probes.observed import observed
 from stallwatch._probes.timeline import timeline
+from stallwatch._watchdog.recorder import NCCL, OTHERS, Entry, operation_of, read_entries
 from stallwatch._watchdog.stacks import make_frames
 
 RECENT_COLLECTIVES = 48
-_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_PEER = re.compile(r" \d+(?:->|<-)(\d+)$")  # as in "nccl:recv 0<-1", by ranks within the group
 
 
-def turn_recorder_on(torch: Any) -> None:
-    """It is off by default before torch 2.11, and its size is read once."""
-    if torch.__version__ < "2.11" and not any(name in os.environ for name in _SIZE_VARIABLES):
-        os.environ[_SIZE_VARIABLES[torch.__version__ < "2.8"]] = "512"
-
-
-def _dumps() -> list[Callable[..., bytes]]:
-    """NCCL has a recorder of its own, apart from the other backends'."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not getattr(distributed, "is_initialized", bool)():
-        return []
-    c10d = sys.modules["torch"]._C._distributed_c10d
-    names = ("_dump_nccl_trace", "_dump_fr_trace")
-    return [getattr(c10d, name) for name in names if hasattr(c10d, name)]
-
-
-def _load(dump: Callable[..., bytes], *options: bool) -> dict[str, Any]:
-    try:
-        loaded: dict[str, Any] = pickle.loads(dump(*options))
-    except (TypeError, RuntimeError):  # an older torch takes no options; or CUDA has failed
-        return {}
-    return loaded
-
-
-def counters() -> str:
-    """Changes when any collective is issued or completed. Cheap, and free of CUDA calls."""
-    return repr([_load(dump, False, False, False).get("pg_status") for dump in _dumps()])
-
-
-def read_groups() -> list[wire.Group]:
-    """Holds the GIL for a tenth of a second and queries CUDA events: for a suspected stall only."""
+def read_groups(with_call_sites: bool = False) -> list[wire.Group]:
+    """For a suspected stall only: it takes a tenth of a second, and seconds with call sites."""
     groups = {group.name: group for group in _known_groups()}
-    for dump in _dumps():
-        entries = _load(dump, True, False, False).get("entries", [])
-        entries = [entry for entry in entries if not entry.get("is_p2p") or not entry["retired"]]
-        call_sites = {}
-        if _needs_call_sites(entries):
-            active = _load(dump, True, True, True).get("entries", [])
-            call_sites = {e["record_id"]: _call_site(e) for e in active if not _is_done(e)}
+    for recorder in (NCCL, OTHERS):
+        entries = read_entries(recorder, with_call_sites)
+        first = next((entry for entry in entries if not entry["done"]), None)
+        unusual = first["order"] if first and _breaks_pattern(entries, first) else None
         for entry in entries:
-            if (group := groups.get(_group_name(entry))) is not None:
-                group.backend, collective = _collective(entry)
-                collective.call_site = call_sites.get(entry["record_id"])
-                group.recent.append(collective)
+            group = groups.get(_group_name(entry))
+            if group is not None and not (entry.get("is_p2p") and entry["done"]):
+                group.backend = wire.clip(entry["profiling_name"].partition(":")[0])
+                group.timeout_s = min(entry.get("timeout_ms", 0) / 1000, 1e9) or None
+                group.recent.append(_collective(entry, group, entry["order"] == unusual))
     _add_transfers(groups)
     for group in groups.values():
         group.recent = _trim(group.recent)
+        _count_transfers(group)
     return list(groups.values())
 
 
-def _needs_call_sites(entries: list[dict[str, Any]]) -> bool:
-    """They can take seconds to resolve: only for an unusual call that the thread has left."""
-    unfinished = [entry for entry in entries if not _is_done(entry)]
-    if not unfinished or (len(unfinished) == 1 and timeline.phase == phases.WAIT):
-        return False
-    first = unfinished[0]
-    recent = entries[: entries.index(first)][-4 * RECENT_COLLECTIVES :]
-    return sum(_kind(entry) == _kind(first) for entry in recent) < 2
+def needs_call_sites(groups: list[wire.Group]) -> bool:
+    """Resolving them imports much of torch: only for an unusual call that the thread has left."""
+    unfinished = [c for group in groups for c in group.recent if not c.done]
+    is_in_it = len({c.order for c in unfinished}) == 1 and timeline.phase == phases.WAIT
+    return not is_in_it and any(collective.is_unusual for collective in unfinished)
 
 
-def _kind(entry: dict[str, Any]) -> object:
-    return entry.get("pg_id"), entry["profiling_name"], entry.get("input_sizes")
+def _breaks_pattern(entries: list[Entry], first: Entry) -> bool:
+    """Whether it has hardly ever followed the operation that it follows now."""
+    kinds = [
+        (entry.get("pg_id"), entry["profiling_name"], entry.get("input_sizes"))
+        for entry in entries[: entries.index(first) + 1]
+    ]
+    pairs = list(zip([None, *kinds], kinds, strict=False))
+    return pairs[:-1].count(pairs[-1]) < 2
 
 
 def _known_groups() -> list[wire.Group]:
@@ -96,42 +67,50 @@ def _known_groups() -> list[wire.Group]:
     ]
 
 
-def _group_name(entry: dict[str, Any]) -> str:
+def _group_name(entry: Entry) -> str:
     return wire.clip(str(entry.get("process_group", [entry.get("pg_id")])[0]))
 
 
-def _is_done(entry: dict[str, Any]) -> bool:
-    return bool(entry.get("retired") or entry.get("state") == "completed")
+def _global_rank(group: wire.Group, peer: int) -> int:
+    return peer if group.ranks is None else group.ranks[peer]
 
 
-def _collective(entry: dict[str, Any]) -> tuple[str, wire.Collective]:
-    backend, _, operation = entry["profiling_name"].partition(":")
-    sizes = entry.get("input_sizes") or []
-    return backend, wire.Collective(
-        entry.get("collective_seq_id", entry.get("seq_id", 0)),
-        wire.clip(operation.partition(" ")[0]),
+def _collective(entry: Entry, group: wire.Group, is_unusual: bool) -> wire.Collective:
+    sizes, peer = entry.get("input_sizes") or [], _PEER.search(entry["profiling_name"])
+    innermost_first = [] if entry["done"] else entry.get("frames") or []
+    places = ((frame["filename"], frame["line"], frame["name"]) for frame in innermost_first[::-1])
+    return wire.Collective(
+        entry.get("collective_seq_id") or entry.get("seq_id") or 0,
+        wire.clip(operation_of(entry)),
         sum(map(math.prod, sizes)) if sizes else None,
-        _is_done(entry),
-    )
-
-
-def _call_site(entry: dict[str, Any]) -> wire.Frame | None:
-    innermost_first = entry.get("frames") or []
-    return user_frame(
-        make_frames(
-            (frame["filename"], frame["line"], frame["name"]) for frame in innermost_first[::-1]
-        )
+        entry["done"],
+        peer=_global_rank(group, int(peer[1])) if peer else None,
+        call_site=user_frame(make_frames(places)),
+        dtype=next(iter(entry.get("input_dtypes") or ()), None),
+        order=entry["order"],
+        is_unusual=is_unusual,
     )
 
 
 def _add_transfers(groups: dict[str, wire.Group]) -> None:
+    """Gloo's, and those of NCCL that still wait for their connection."""
     if timeline.phase != phases.WAIT or any(not c.done for g in groups.values() for c in g.recent):
         return
-    for operation, group_name, peer in observed.transfers:
+    for operation, group_name, peer in dict.fromkeys(observed.transfers):
         if (group := groups.get(group_name)) is not None:
-            if peer is not None and group.ranks is not None:
-                peer = group.ranks[peer]
-            group.recent.append(wire.Collective(0, operation, peer=peer))
+            peer = None if peer is None else _global_rank(group, peer)
+            group.recent.append(wire.Collective(0, operation, peer=peer, order=0))
+
+
+def _count_transfers(group: wire.Group) -> None:
+    counts = dict(observed.transfer_counts)
+    if ("recv", group.name, None) in counts:
+        return
+    group.sent, group.received = {}, {}
+    for (operation, group_name, peer), count in counts.items():
+        if group_name == group.name and peer is not None:
+            side = group.sent if operation == "send" else group.received
+            side[_global_rank(group, peer)] = count
 
 
 def _trim(collectives: list[wire.Collective]) -> list[wire.Collective]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from stallwatch._probes.timeline import timeline
-from stallwatch._watchdog import groups
+from stallwatch._watchdog import recorder
 from stallwatch._watchdog.stacks import is_own, work_signature
 from stallwatch._wire import Child, clip
 
@@ -122,7 +122,7 @@ class LifeSigns:
     def _collectives_moved(self, now: float) -> bool:
         # The recorder is read only while the training thread is blocked, and so not adding to it.
         blocked = now - timeline.phase_since >= COUNTER_INTERVAL_S
-        before, self._collectives = self._collectives, groups.counters() if blocked else None
+        before, self._collectives = self._collectives, recorder.counters() if blocked else None
         moved = blocked and before not in (None, self._collectives)
         if moved:
             self.collectives_moved_at = now

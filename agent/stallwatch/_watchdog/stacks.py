@@ -20,12 +20,12 @@ from stallwatch._guard import THREAD_PREFIX
 from stallwatch._probes.observed import observed
 from stallwatch._probes.timeline import timeline
 
-_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def make_frames(places: Iterable[tuple[str, int | None, str]]) -> list[wire.Frame]:
     """From (file, line, function), outermost first. Our own frames are left out."""
-    kept = [place for place in places if not place[0].startswith(_OWN_CODE)]
+    kept = [place for place in places if not place[0].startswith(OWN_CODE)]
     return [
         wire.Frame(
             wire.clip(file, wire.MAX_LINE_CHARS),

@@ -12,10 +12,12 @@ from stallwatch._probes.observed import observed
 from stallwatch._probes.timeline import timeline
 from stallwatch._watchdog.device import DeviceWatch
 from stallwatch._watchdog.life import LifeSigns, describe_children
+from stallwatch._watchdog.recorder import nccl_has_unfinished
 from stallwatch._watchdog.resting import is_idle, is_in_debugger
 from stallwatch._watchdog.stacks import capture_threads
 
 REFRESH_WHILE_ALIVE_S = 10.0
+SEND_LIMIT_S = 1.0
 ASLEEP_S = 3.0  # a longer gap between two checks: the process was suspended or frozen
 
 
@@ -24,11 +26,12 @@ class Watchdog:
         self._ledger = ledger
         self._chosen_stall_after_s = stall_after_s
         self._stall_after_s = stall_after_s or limits.DEFAULT_STALL_AFTER_S
+        self._glance_s = self._stall_after_s / 5
         self.group_timeout_s: float | None = None
         self._life: LifeSigns | None = None
         self._alive_at = self._checked_at = self._looked_at = 0.0
         self._in_debugger = self._idle = False
-        self._device = DeviceWatch()
+        self._device = DeviceWatch(watched_after_s=self._glance_s + 1.5)
         self._looked_for: float | None = None  # a silence is known by the time it began
         self._printed_for: float | None = None
 
@@ -36,14 +39,12 @@ class Watchdog:
     def suspects_stall(self) -> bool:
         return self._life is not None
 
-    def check(self, now: float) -> wire.Stall | None:
+    def check(self, now: float, all_sent: bool) -> wire.Stall | None:
         """Look for signs of life. Returns a close look when it is news."""
         if now - self._checked_at > ASLEEP_S:
             self._alive_at = now
         self._checked_at = now
-        glance_s = self._stall_after_s / 5
-        usual_step_s = self._ledger.slowest_s().get("step", 0.0)
-        if now - timeline.step_since <= max(glance_s, min(2 * usual_step_s, 2 * glance_s)):
+        if not self._is_overdue(now):
             self._life, self._in_debugger, self._idle = None, False, False
             self._device.update(None, now)
             return None
@@ -53,19 +54,29 @@ class Watchdog:
             self._alive_at = now
         if self._in_debugger or self._idle:
             self._note_rest(capture_threads())
-        if now - self._silent_since >= glance_s and self._looked_for != self._silent_since:
-            self._looked_for = self._silent_since
-            return self.look(now)  # the stacks go out first, whatever the device does
         # Not tied to signs of life: a rank that waits may well have busy loader workers.
         blocked_since = max(timeline.phase_since, self._life.collectives_moved_at)
-        usual_s = self._ledger.slowest_s().get(timeline.phase, 0.0)
-        is_unusual = now - blocked_since > max(glance_s, 1.5 * usual_s) + 0.25
-        looks = is_unusual and not (self._in_debugger or self._idle)
-        if self._device.update(blocked_since if looks else None, now):
-            return self.look(now)
+        is_blocked = now - blocked_since >= self._glance_s and not (self._in_debugger or self._idle)
+        stall = blocked_since if is_blocked else None
+        # Asking CUDA can block with the GIL held, so the stacks and counters must be out by then.
+        is_new = stall is not None and stall != self._device.seen.stall
+        is_out = not is_new and (all_sent or now - self._looked_at >= SEND_LIMIT_S)
+        has_news = self._device.update(stall, now, may_ask=is_out)
         self._alive_at = max(self._alive_at, self._device.progressed_at)
-        alive = now - self._silent_since < glance_s
-        return self.look(now) if alive and now - self._looked_at > REFRESH_WHILE_ALIVE_S else None
+        is_silent = now - self._silent_since >= self._glance_s
+        if is_silent and self._looked_for != self._silent_since:
+            self._looked_for, has_news = self._silent_since, True
+        is_stale = not is_silent and now - self._looked_at > REFRESH_WHILE_ALIVE_S
+        return self.look(now) if is_new or has_news or is_stale else None
+
+    def _is_overdue(self, now: float) -> bool:
+        """Whether this step, or this phase of it, takes longer than the job's own do."""
+        phase = phases.WAIT if timeline.phase == phases.JOINING else timeline.phase
+        step_s = max(self._glance_s, 2 * self._ledger.typical_step_s())
+        stay_s = max(self._glance_s, 1.2 * self._ledger.longest_stay_s(phase))
+        if timeline.label and timeline.label[1]:
+            stay_s = min(stay_s, timeline.label[1] / 2)
+        return now - timeline.step_since > step_s or now - timeline.phase_since > stay_s
 
     def _note_rest(self, threads: list[wire.Thread]) -> None:
         was_resting = self._in_debugger or self._idle
@@ -77,7 +88,20 @@ class Watchdog:
         self._looked_at = now
         step, marks, threads = timeline.step, timeline.mark_count, capture_threads()
         self._note_rest(threads)
-        return wire.Stall(step, marks, threads, self._device.groups, describe_children())
+        seen = self._device.seen
+        return wire.Stall(
+            step,
+            marks,
+            threads,
+            seen.groups,
+            describe_children(),
+            phase=timeline.phase,
+            device_phase=seen.phase,
+            # As for the signs of life: only while the training thread adds nothing to it.
+            has_unfinished=None if seen.stall is None else nccl_has_unfinished(),
+            device_idle=seen.is_idle,
+            replays_graphs=observed.replays_graphs,
+        )
 
     def status(self, now: float) -> wire.Status:
         label = timeline.label
@@ -88,7 +112,7 @@ class Watchdog:
             phase_s=max(now - timeline.phase_since, 0.0),
             since_step_s=max(now - timeline.step_since, 0.0),
             quiet_s=max(min(now, self._checked_at) - self._silent_since, 0.0),
-            device_phase=self._device.phase,
+            device_phase=self._device.seen.phase,
             slowest_s=self._ledger.slowest_s(),
             longest_pause_s=self._ledger.longest_pause_s,
             stall_after_s=self._chosen_stall_after_s,
@@ -108,8 +132,9 @@ class Watchdog:
         if status.in_debugger or status.idle or self._printed_for == self._silent_since:
             return
         phase = limits.working_phase(status)
-        unfinished = any(not c.done for group in self._device.groups for c in group.recent)
-        waiting = phase in phases.WAITING or unfinished
+        unfinished = any(not c.done for group in self._device.seen.groups for c in group.recent)
+        unseen = status.group_timeout_s and status.device_phase  # as in a graph's collectives
+        waiting = phase in phases.WAITING or unfinished or bool(unseen)
         # Only a server can see whether the others are merely saving a checkpoint.
         if waiting and server_listens:
             return

@@ -20,6 +20,7 @@ from stallwatch._settings import Settings
 from stallwatch._watchdog.stacks import is_own
 from stallwatch._wire import Hello
 from stallwatch._witness.handlers import DUMP_SIGNAL, handlers
+from stallwatch._witness.last_call import last_call
 
 _SCRIPT = os.path.join(os.path.dirname(__file__), "process.py")
 _INSTALL_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -29,6 +30,7 @@ class WitnessPipes:
     def __init__(self, settings: Settings, origin: float) -> None:
         heartbeats_out, self._heartbeats = os.pipe()
         dumps_out, self._dumps = os.pipe()
+        inherited = [heartbeats_out, dumps_out, *filter(None, [last_call.share()])]
         self._open = True
         self._said: dict[str, object] = {}
         self._unsent = b""
@@ -42,17 +44,17 @@ class WitnessPipes:
                     "-I",
                     "-S",
                     _SCRIPT,
-                    *map(str, (os.getpid(), heartbeats_out, dumps_out)),
+                    *map(str, (os.getpid(), *inherited)),
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=(heartbeats_out, dumps_out),
+                pass_fds=inherited,
                 cwd="/",
                 start_new_session=True,  # launchers signal whole process groups
             )
         finally:
-            os.close(heartbeats_out)
-            os.close(dumps_out)
+            for descriptor in inherited:
+                os.close(descriptor)
         handlers.install(self._dumps)
         path = [_INSTALL_FOLDER, *(os.path.abspath(entry) for entry in reversed(sys.path))]
         self._introduction = {

@@ -36,7 +36,8 @@ def count_oom_kills() -> int | None:
 
 
 class Witness:
-    def __init__(self, pid: int, heartbeats: int, dumps: int) -> None:
+    def __init__(self, pid: int, heartbeats: int, dumps: int, last_call: int | None = None) -> None:
+        self._last_call = last_call
         self._pid, self._heartbeats, self._dumps = pid, heartbeats, dumps
         self._known: dict[str, Any] = {}
         self._unread = self._dump = b""
@@ -102,7 +103,8 @@ class Witness:
         if (status or not self._known.get("exiting")) and self._load_speaker():
             before, after = self._oom_kills[0], count_oom_kills()
             oom_kills = None if before is None or after is None else after - before
-            self._speaker.end(self._known, status, oom_kills, self._dump)
+            page = b"" if self._last_call is None else os.pread(self._last_call, 2**16, 0)
+            self._speaker.end(self._known, status, oom_kills, self._dump, page)
 
     def _load_speaker(self) -> bool:
         if self._speaker is None and "path" in self._known:

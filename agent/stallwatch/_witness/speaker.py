@@ -22,6 +22,7 @@ from stallwatch._settings import Settings
 from stallwatch._spool.spool import Spool
 from stallwatch._watchdog.life import Activity, children_of, cpu_s
 from stallwatch._witness import dumps
+from stallwatch._witness.last_call import call_in
 
 SEND_LIMIT_S = 1.5
 _STOPPED, _IN_A_DEBUGGER = "T", "t"
@@ -52,10 +53,11 @@ class Speaker:
         self._send(known, testimony)
 
     def end(
-        self, known: dict[str, Any], status: int | None, kills: int | None, dump: bytes
+        self, known: dict[str, Any], status: int | None, kills: int | None, dump: bytes, page: bytes
     ) -> None:
         _, fatal, rest = dump.decode(errors="replace").partition(dumps.FATAL)
         testimony = wire.Testimony("gone", signal=dumps.fatal_signal(fatal + rest), oom_kills=kills)
+        testimony.last_call = call_in(page)
         if fatal:
             testimony.threads = _threads(known, fatal + rest)
             rank = known["hello"]["identity"].get("rank", 0)

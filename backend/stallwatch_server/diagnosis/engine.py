@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from stallwatch_server.diagnosis.absorption import absorbs
+from stallwatch_server.diagnosis.recent_steps import step_s
 from stallwatch_server.diagnosis.rule import Rule, Verdict
 from stallwatch_server.diagnosis.rules import RULES
 from stallwatch_server.diagnosis.run_state import is_over, outcome
@@ -31,7 +32,8 @@ def apply_rules(
     def apply(rule: Rule) -> None:
         try:
             verdict: Verdict = rule.judge(snapshot, now, thresholds)
-            for change in list(track(rule, verdict, still_open, now)):
+            pace_s = step_s(snapshot) if rule.while_training and still_open else 0.0
+            for change in list(track(rule, verdict, still_open, now, pace_s)):
                 changes[change.finding.id], latest[change.finding.id] = change, change.finding
         except Exception:
             on_failure(rule.name)

@@ -20,9 +20,14 @@ CONTEXT_MIB = 100  # no CUDA context is smaller
 _MAX_HOSTS = 3
 
 
-def lately(window: Window | None, name: str, seconds: int, now: float) -> Floats | None:
-    """A column's last seconds, if the series is that old and still goes on."""
-    if window is None or len(window.x) < seconds or now - window.x[-1] > STALE_S:
+def lately(
+    window: Window | None, name: str, seconds: int, now: float, every_s: float = 0.0
+) -> Floats | None:
+    """A column's last seconds, if the series is that old and still goes on.
+
+    ``every_s`` is for a series that has a reading only once a step.
+    """
+    if window is None or len(window.x) < seconds or now - window.x[-1] > STALE_S + every_s:
         return None
     return window.column(name)[:, -seconds:]
 

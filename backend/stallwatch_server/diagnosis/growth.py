@@ -9,6 +9,7 @@ import numpy as np
 
 from stallwatch_server.diagnosis import robust
 from stallwatch_server.diagnosis.gpu_use import lately
+from stallwatch_server.diagnosis.recent_steps import step_s
 from stallwatch_server.diagnosis.robust import Floats
 from stallwatch_server.snapshot import Snapshot
 
@@ -31,15 +32,17 @@ def growing(snapshot: Snapshot, kind: str, name: str, floor: str, now: float) ->
         return
     # A peak also climbs as larger inputs turn up, but in jumps; it is exact, so more can be asked.
     wobble = 0.12 if name == "peak_mib" else 0.35
-    for span_s in SPANS_S:
-        if (values := lately(window, name, span_s, now)) is None:
+    # Memory swings within a step, so each block has to hold a whole one.
+    least_s = BLOCKS * step_s(snapshot)
+    for span_s in (span_s for span_s in SPANS_S if span_s >= least_s):
+        if (values := lately(window, name, span_s, now, least_s / BLOCKS)) is None:
             return
         yield from _growing(window.lanes, values, span_s, wobble)
     history = snapshot.history.get(kind)
     if history is not None and floor in history.lows:
         count = max((len(history.x) - 1) // 2 // BLOCKS, 1) * BLOCKS
         long_s = float(history.x[-1] - history.x[-1 - count]) if count < len(history.x) else 0.0
-        if long_s > SPANS_S[-1]:
+        if long_s > max(SPANS_S[-1], least_s):
             # The newest bucket is still filling.
             yield from _growing(
                 history.lanes, history.lows[floor][:, -1 - count : -1], long_s, wobble

@@ -14,6 +14,7 @@ from stallwatch_server.diagnosis.robust import Floats
 
 SPAN_S = 12.0
 MIN_STEPS = 12
+DUE_S = 17.0  # of long steps, fewer must do: a verdict is due in 20 s, or else in five steps
 MIN_EXCESS_MS = 2.0  # less is the scheduler's doing
 STANDARD_ERRORS = 6.0  # a thousand ranks are tested all day long
 _LONGER_LOOKS = (1, 4, 16)  # for noisy steps
@@ -42,14 +43,13 @@ def compare(steps: Steps, work_ms: Floats, share: float, luck: float) -> Compari
     Up to a share of ``luck``, a worker may only be losing out on a busy CPU or on the GIL. That
     spares some steps, so it is named only if its fastest steps are slow too.
     """
-    shortest = steps.covering(SPAN_S, MIN_STEPS)
+    shortest = steps.covering(SPAN_S, steps.filling(DUE_S, MIN_STEPS))
     if shortest is None:
         return None
-    first = None
-    for factor in _LONGER_LOOKS:
-        look = _compare(
-            steps, min(len(shortest) * factor, len(steps)), work_ms, share, luck, factor == 1
-        )
+    first, full = None, max(len(shortest), MIN_STEPS)
+    counts = {len(shortest), *(min(full * factor, len(steps)) for factor in _LONGER_LOOKS)}
+    for count in sorted(counts):
+        look = _compare(steps, count, work_ms, share, luck, count <= full)
         if first is None:
             first = look
         if len(look.slow) and first.excess_ms[look.slow[0]] >= look.excess_ms[look.slow[0]] / 3:
@@ -91,7 +91,12 @@ def _compare(
         floors = np.sort(work)[:, count // (8 if math.isfinite(luck) else 20)]
         always = floors[slow] - floors[peers].mean() >= np.maximum(level[slow] / 2, MIN_EXCESS_MS)
         clear &= always | (level[slow] > luck * normal_ms)
-        slow = slow[clear & _lasts(excess[slow], usual_noise, steps.span_s)]
+        if count < MIN_STEPS:  # too few for statistics, so each one has to show it
+            each = (work - normal)[slow]
+            clear &= each.min(axis=1) >= np.maximum(limit_ms, level[slow] / 2)
+        else:
+            clear &= _lasts(excess[slow], usual_noise, steps.span_s)
+        slow = slow[clear]
     if len(slow):
         slow = slow[level[slow] >= level[slow].max() / 5]  # nobody waits for the rest
     in_doubt = bool(level.max() >= limit_ms / 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,12 +10,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stallwatch_server.diagnosis.robust import Floats, median
-from stallwatch_server.snapshot import Process, Snapshot, Window
+from stallwatch_server.snapshot import TIME_SPAN_S, Process, Snapshot, Window
 
 WARM_UP_STEPS = 3
+LONG_STEP_S = 4.0  # of such steps, only the first is warm-up
+FEWEST_STEPS = 4
 STALE_S = 10.0
 _LANES_FOR_PACE = 8
 Indices = NDArray[np.intp]
+
+
+def step_s(snapshot: Snapshot) -> float:
+    """How long a step takes lately; 0 before the first."""
+    window = snapshot.windows.get("steps")
+    if window is None:
+        return 0.0
+    recent = np.fmax.reduce(window.column("step_ms")[:_LANES_FOR_PACE, -9:], initial=np.nan)
+    recent = recent[~np.isnan(recent)]
+    return float(median(recent)) / 1000 if len(recent) else 0.0
+
+
+def whole_steps_s(snapshot: Snapshot, seconds: int) -> int:
+    """At least that long, and long enough for readings to cover all phases of a step or two."""
+    return min(max(seconds, math.ceil(2 * step_s(snapshot))), TIME_SPAN_S)
 
 
 def has_trained(snapshot: Snapshot, seconds: float, now: float) -> bool:
@@ -69,12 +87,17 @@ class Steps:
     ) -> Steps | None:
         """Leaves out lanes that have gone quiet, or that miss many steps."""
         chosen = np.array(rows, np.intp)
-        cells = known[chosen] & (window.x > WARM_UP_STEPS)
+        times = window.column("time")
+        gaps = np.diff(np.fmax.reduce(times[chosen[:_LANES_FOR_PACE], -9:], initial=np.nan))
+        gaps = gaps[~np.isnan(gaps)]
+        gap_s = float(median(gaps)) if len(gaps) else 0.0
+        cells = known[chosen] & (window.x > (1 if gap_s >= LONG_STEP_S else WARM_UP_STEPS))
         if not cells.any():
             return None
-        counts, times = cells.sum(axis=1), window.column("time")
+        counts = cells.sum(axis=1)
         latest = times[chosen, cells.shape[1] - 1 - cells[:, ::-1].argmax(axis=1)]
-        current = (counts > 0) & (latest >= np.fmax.reduce(latest[counts > 0]) - STALE_S)
+        newest = np.fmax.reduce(latest[counts > 0])
+        current = (counts > 0) & (latest >= newest - STALE_S - 1.5 * gap_s)
         current &= counts >= counts[current].max(initial=0) / 2
         slots = np.flatnonzero(cells[current].all(axis=0))
         if not current.any() or len(slots) < 2:
@@ -100,6 +123,11 @@ class Steps:
         elapsed = np.cumsum(np.minimum(gaps, max(1.0, 4 * float(median(gaps)))))
         count = max(int(np.searchsorted(elapsed, seconds)) + 2, at_least)
         return self.last(count) if count <= len(self) else None
+
+    def filling(self, seconds: float, at_most: int) -> int:
+        """How many steps to ask for: ``at_most``, or of long ones as many as fit in that time."""
+        gap_s = float(median(np.diff(self.times[-FEWEST_STEPS - 1 :])))
+        return min(max(int(seconds / max(gap_s, 1e-3)), FEWEST_STEPS), at_most)
 
     def last(self, count: int) -> Steps:
         return Steps(self.window, self.rows, self.slots[-count:], self.times[-count:])

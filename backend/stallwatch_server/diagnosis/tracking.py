@@ -11,6 +11,8 @@ from stallwatch_server.diagnosis.cost import carry_over
 from stallwatch_server.diagnosis.rule import Hold, Rule, Verdict
 from stallwatch_server.finding import SEVERITIES, Diagnosis, Finding
 
+CLEAR_STEPS = 3  # where steps are long, a rule's time may pass without any news
+
 
 @dataclass(frozen=True)
 class Change:
@@ -19,7 +21,7 @@ class Change:
 
 
 def track(
-    rule: Rule, verdict: Verdict, still_open: Sequence[Finding], now: float
+    rule: Rule, verdict: Verdict, still_open: Sequence[Finding], now: float, step_s: float = 0.0
 ) -> Iterator[Change]:
     if verdict is None:
         return
@@ -31,7 +33,7 @@ def track(
         elif known is not None:
             yield Change(dataclasses.replace(known, confirmed_at=now))
     for finding in unconfirmed.values():
-        if now - finding.confirmed_at >= rule.clear_s:
+        if now - finding.confirmed_at >= max(rule.clear_s, CLEAR_STEPS * step_s):
             resolved = dataclasses.replace(finding, state="resolved", resolved_at=now)
             yield Change(resolved, None if finding.severity == "info" else "resolved")
 

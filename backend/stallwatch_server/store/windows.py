@@ -17,7 +17,7 @@ from typing import TypeVar
 import numpy as np
 import sqlalchemy as sa
 
-from stallwatch_server.snapshot import Window
+from stallwatch_server.snapshot import TIME_SPAN_S, Window
 from stallwatch_server.store import packing
 from stallwatch_server.store.buckets import Buckets
 from stallwatch_server.store.catalog import Series, find_series
@@ -27,10 +27,11 @@ from stallwatch_server.store.schema import chunks, rollups, series
 
 T = TypeVar("T")
 
-TIME_SPAN_S = 300
 MIN_STEPS = 256
 STEP_SPAN_S = 60.0  # of short steps, if they fit in MAX_CELLS
 MAX_CELLS = 65_536  # lanes times steps
+# Very short steps get more cells, to span what the rules need. A server takes in no more than this.
+LEAST_SPAN_S, MOST_CELLS = 18.0, 2**20
 MAX_BUCKETS = 128
 _FORGET_AFTER_S = 30.0
 
@@ -82,6 +83,11 @@ def _in_order(lanes: tuple[str, ...]) -> list[str]:
     return sorted(lanes, key=lambda name: [(len(part), part) for part in name.split("/")])
 
 
+def window_steps(step_s: float, lanes: int) -> int:
+    usual = min(math.ceil(STEP_SPAN_S / step_s), MAX_CELLS // lanes)
+    return max(MIN_STEPS, usual, min(math.ceil(LEAST_SPAN_S / step_s), MOST_CELLS // lanes))
+
+
 class _Tail:
     """The end of one series, on a grid with a cell for each lane and each step or second."""
 
@@ -125,8 +131,7 @@ class _Tail:
             return self._length
         times = self.window().column(packing.TIME_COLUMN)
         span_s = np.fmax.reduce(times, axis=None) - np.fmin.reduce(times, axis=None)
-        steps = self._length * 1.5 * STEP_SPAN_S / np.fmax(span_s, 1e-3)
-        return max(MIN_STEPS, min(math.ceil(steps), MAX_CELLS // len(self._lanes)))
+        return window_steps(float(np.fmax(span_s, 1e-3)) / self._length / 1.5, len(self._lanes))
 
     def _read_afresh(self, connection: sa.Connection) -> None:
         self._grid = self._grid[:, :, :0]

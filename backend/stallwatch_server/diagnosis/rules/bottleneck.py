@@ -40,7 +40,8 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     shared = Steps.shared(
         window, range(len(window.lanes)), known & timed_truly(snapshot, window), now
     )
-    if shared is None or (steps := shared.covering(SPAN_S, MIN_STEPS)) is None:
+    steps = shared and shared.covering(SPAN_S, shared.filling(4 * SPAN_S, MIN_STEPS))
+    if not steps:
         return None
     spent_ms = {
         "data": robust.median(steps.total_ms("data").T),

@@ -15,6 +15,7 @@ from stallwatch_server.diagnosis.rules.crash_blame import (
     blame,
     unexplained_failure,
 )
+from stallwatch_server.diagnosis.rules.crash_collective import with_culprits
 from stallwatch_server.diagnosis.rules.crash_deaths import Death, rank_deaths, was_stopped
 from stallwatch_server.diagnosis.rules.crash_memory import gpu_memory, host_memory
 from stallwatch_server.diagnosis.run_state import final_state, is_over
@@ -50,7 +51,8 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     since = min(max(news_at, blamed.first.at), blamed.first.at + blamed.wait_s / 2)
     if now - since < blamed.wait_s and not (snapshot.superseded and blamed.culprits):
         return None
-    return [_diagnosis(snapshot, blamed, deaths)]
+    crash = _diagnosis(snapshot, blamed, deaths)
+    return [with_culprits(crash, blamed.first.failure, snapshot, deaths, now)]
 
 
 def _suspects(snapshot: Snapshot, blamed: Blame) -> list[Suspect]:

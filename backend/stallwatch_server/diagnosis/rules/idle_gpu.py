@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stallwatch_server.diagnosis import gpu_use, robust
 from stallwatch_server.diagnosis.cost import wasted_gpus
-from stallwatch_server.diagnosis.recent_steps import has_trained
+from stallwatch_server.diagnosis.recent_steps import has_trained, whole_steps_s
 from stallwatch_server.diagnosis.rule import Rule, Verdict
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.diagnosis.wording import sentence
@@ -17,8 +17,9 @@ IDLE_PERCENT, BUSY_PERCENT = 1.0, 10.0
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     window, used = snapshot.windows.get("gpu"), snapshot.ranks_by_gpu
-    recent = gpu_use.lately(window, "utilization_percent", SPAN_S, now)
-    if window is None or recent is None or not has_trained(snapshot, SPAN_S, now):
+    span_s = whole_steps_s(snapshot, SPAN_S)
+    recent = gpu_use.lately(window, "utilization_percent", span_s, now)
+    if window is None or recent is None or not has_trained(snapshot, span_s, now):
         return None
     percent = dict(zip(window.lanes, robust.known_mean(recent).tolist(), strict=True))
     # With no GPU at work, the job is slow or elsewhere, but it is not lopsided.

@@ -25,7 +25,8 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     for rank in ranks:
         row = window.row_of.get(str(rank.rank))
         shared = None if row is None else Steps.shared(window, [row], known, now)
-        if shared is None or (steps := shared.covering(SPAN_S, MIN_STEPS)) is None:
+        steps = shared and shared.covering(SPAN_S, shared.filling(2 * SPAN_S, MIN_STEPS))
+        if not steps:
             in_doubt = True
             continue
         used, count = steps.column("replicas_used")[0], len(rank.facts.replica_devices)

@@ -6,12 +6,12 @@ import numpy as np
 
 from stallwatch_server.diagnosis import gpu_use, robust
 from stallwatch_server.diagnosis.gpu_use import lately, latest_reading
-from stallwatch_server.diagnosis.recent_steps import has_trained, worker_of
+from stallwatch_server.diagnosis.recent_steps import has_trained, step_s, worker_of
 from stallwatch_server.diagnosis.rule import Hold, Rule, Verdict
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.diagnosis.wording import numbered, sentence, suspect
 from stallwatch_server.finding import Diagnosis, Suspect
-from stallwatch_server.snapshot import Snapshot
+from stallwatch_server.snapshot import TIME_SPAN_S, Snapshot
 
 SPAN_S = 30
 # In this many different ten-second spans: a search for the batch size retries in one burst,
@@ -33,11 +33,13 @@ def _on_gpus(snapshot: Snapshot) -> list[Diagnosis | Hold]:
     totals = window.column("retries_total")
     retries = np.fmax.reduce(totals, axis=1) - np.fmin.reduce(totals, axis=1)
     suspects, lanes = [], {}
+    # There is a reading for each step, and the window holds few long ones.
+    needed = min(MIN_RETRY_SPANS, max(int(TIME_SPAN_S / max(step_s(snapshot), 1)) - 1, 1))
     for row in np.flatnonzero(retries > 0).tolist():
         rose_at = window.x[1:][np.diff(np.fmax.accumulate(totals[row])) > 0]
         rank, lane = worker_of(snapshot, window.lanes[row])[0], window.lanes[row]
         still = len(rose_at) and rose_at[-1] >= window.x[-1] - SPAN_S / 2
-        if rank and still and len(np.unique(rose_at // 10)) >= MIN_RETRY_SPANS:
+        if rank and still and len(np.unique(rose_at // 10)) >= needed:
             uuid = gpu_use.gpu_of_allocator(snapshot, lane)
             suspects.append(
                 gpu_use.gpu_suspect(snapshot, uuid) if uuid else suspect(snapshot, rank)

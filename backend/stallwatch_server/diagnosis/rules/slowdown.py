@@ -8,16 +8,21 @@ import numpy as np
 
 from stallwatch_server.diagnosis import robust
 from stallwatch_server.diagnosis.cost import lost_time
-from stallwatch_server.diagnosis.recent_steps import WARM_UP_STEPS, has_trained, timed_truly
+from stallwatch_server.diagnosis.recent_steps import (
+    LONG_STEP_S,
+    WARM_UP_STEPS,
+    has_trained,
+    timed_truly,
+)
 from stallwatch_server.diagnosis.robust import Floats
 from stallwatch_server.diagnosis.rule import Hold, Rule, Verdict
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.finding import Diagnosis
 from stallwatch_server.snapshot import Snapshot
 
-# The smaller a slowdown, the longer it must last: (seconds, multiples of the threshold).
-LOOKS = ((25.0, 5.0), (45.0, 2.5), (120.0, 1.0))
-BLOCKS, MIN_BLOCK_STEPS = 5, 4
+# The smaller a slowdown, the longer it must last: (seconds, steps, multiples of the threshold).
+LOOKS = ((25.0, 5, 5.0), (45.0, 10, 2.5), (120.0, 20, 1.0))
+BLOCKS, MIN_BLOCK_STEPS = 5, 4  # a block may hold fewer if they are long
 MIN_EXTRA_MS = 5.0  # a busy CPU doubles very short steps
 STANDARD_ERRORS = 5.0
 _LANES = 16  # ranks share their pace, so a few stand for all
@@ -86,10 +91,12 @@ class _Course:
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     if not has_trained(snapshot, 0, now) or (pace := _Course.of(snapshot, "step_ms")) is None:
         return None
-    step_ms = float(robust.median(pace.means(pace.steps[-1] - np.arange(32.0, -1, -8))))
+    back = min(32.0, pace.steps[-1] - pace.steps[0])
+    step_ms = float(robust.median(pace.means(pace.steps[-1] - np.linspace(back, 0, 5))))
     in_doubt = False
-    for span_s, factor in LOOKS:
-        edges = pace.edges(max(span_s * 1000 / max(step_ms, 0.01) / BLOCKS, MIN_BLOCK_STEPS))
+    for span_s, steps, factor in LOOKS:
+        fewest = steps / BLOCKS if step_ms >= 1000 * LONG_STEP_S else MIN_BLOCK_STEPS
+        edges = pace.edges(max(span_s * 1000 / max(step_ms, 0.01) / BLOCKS, fewest))
         if len(edges) < BLOCKS + 3:
             break
         blocks = pace.means(edges)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from stallwatch_server.diagnosis import gpu_use
-from stallwatch_server.diagnosis.recent_steps import has_trained
+from stallwatch_server.diagnosis.recent_steps import has_trained, step_s, whole_steps_s
+from stallwatch_server.diagnosis.robust import Floats
 from stallwatch_server.diagnosis.rule import Hold, Rule, Verdict
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.diagnosis.wording import sentence
@@ -20,15 +23,17 @@ _CONTEXT_ONLY_MIB = 1024
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     window = snapshot.windows.get("gpu") if len(snapshot.ranks_by_gpu) > 1 else None
-    recent = gpu_use.lately(window, "memory_used_mib", SPAN_S, now)
-    if window is None or recent is None or not has_trained(snapshot, SPAN_S, now):
+    span_s = whole_steps_s(snapshot, SPAN_S)
+    recent = gpu_use.lately(window, "memory_used_mib", span_s, now)
+    if window is None or recent is None or not has_trained(snapshot, span_s, now):
         return None
     lows = dict(zip(window.lanes, np.fmin.reduce(recent, axis=1).tolist(), strict=True))
-    in_doubt = False
+    in_doubt, caches = False, _caches(snapshot, span_s)
     for uuids in gpu_use.alike_gpus(snapshot):
         held = {u: mib for u in uuids if (mib := _held_mib(snapshot, u)) > _CONTEXT_ONLY_MIB}
         if len(held) < 2:
             continue
+        held = _without_spare_cache(held, caches)
         usual = sorted(held.values())[(len(held) - 1) // 2]
         heavy = {}
         for uuid, mib in held.items():
@@ -40,6 +45,52 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
         if heavy:
             return [_diagnose(snapshot, heavy, usual)]
     return [Hold()] if in_doubt else []
+
+
+class _Cache(NamedTuple):
+    """What torch's allocator holds between steps and no tensor uses. The driver counts it too."""
+
+    mib: float
+    allocated_each_step_mib: float
+
+
+def _caches(snapshot: Snapshot, span_s: int) -> dict[str, _Cache]:
+    """By UUID."""
+    window = snapshot.windows.get("allocator")
+    if window is None or not len(window.x):
+        return {}
+    reserved, in_use, totals = (
+        window.column(name)[:, -span_s:]
+        for name in ("reserved_mib", "allocated_mib", "allocated_mib_total")
+    )
+    cached = np.fmax.reduce(reserved, axis=1) - np.fmin.reduce(in_use, axis=1)
+    times = np.where(np.isfinite(totals), window.x[-span_s:], np.nan)
+    each_step = np.nan_to_num(_range(totals) / np.fmax(_range(times), 1)) * step_s(snapshot)
+    return {
+        uuid: _Cache(float(cached[row]), float(each_step[row]))
+        for row, lane in enumerate(window.lanes)
+        if np.isfinite(cached[row]) and (uuid := gpu_use.gpu_of_allocator(snapshot, lane))
+    }
+
+
+def _range(values: Floats) -> Floats:
+    return np.asarray(np.fmax.reduce(values, axis=1) - np.fmin.reduce(values, axis=1))
+
+
+def _without_spare_cache(held: dict[str, float], caches: dict[str, _Cache]) -> dict[str, float]:
+    """A step's activations come from the cache, so all GPUs need as much as the smallest.
+
+    A larger one is left over from some earlier moment, unless that GPU's steps allocate more.
+    """
+    if not held.keys() <= caches.keys():
+        return held
+    least = _Cache(*np.min([caches[uuid] for uuid in held], axis=0))
+
+    def spare_mib(cache: _Cache) -> float:
+        needed_mib = least.mib + cache.allocated_each_step_mib - least.allocated_each_step_mib
+        return max(cache.mib - needed_mib, 0.0)
+
+    return {uuid: max(float(mib - spare_mib(caches[uuid])), 1.0) for uuid, mib in held.items()}
 
 
 def _held_mib(snapshot: Snapshot, uuid: str) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallwatch_server.diagnosis import gpu_use, robust
 from stallwatch_server.diagnosis.cost import wasted_gpus
-from stallwatch_server.diagnosis.recent_steps import has_trained
+from stallwatch_server.diagnosis.recent_steps import has_trained, whole_steps_s
 from stallwatch_server.diagnosis.rule import Hold, Rule, Verdict
 from stallwatch_server.diagnosis.rules.idle_gpu import IDLE_PERCENT
 from stallwatch_server.diagnosis.thresholds import Thresholds
@@ -21,8 +21,9 @@ STANDARD_ERRORS = 6.0  # a reading covers a fraction of a second, so it swings w
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     window = snapshot.windows.get("gpu") if len(snapshot.ranks_by_gpu) > 1 else None
-    recent = gpu_use.lately(window, "utilization_percent", SPAN_S, now)
-    if window is None or recent is None or not has_trained(snapshot, SPAN_S, now):
+    span_s = whole_steps_s(snapshot, SPAN_S)
+    recent = gpu_use.lately(window, "utilization_percent", span_s, now)
+    if window is None or recent is None or not has_trained(snapshot, span_s, now):
         return None
     means, in_doubt = robust.known_mean(recent), False
     for alike in gpu_use.alike_gpus(snapshot):

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from stallwatch_server.diagnosis.rule import Rule, Verdict
-from stallwatch_server.diagnosis.rules.hang import deadlock, missing, pause, stuck
+from stallwatch_server.diagnosis.rules.hang import deadlock, mismatch, missing, pause, stuck
 from stallwatch_server.diagnosis.rules.hang.scene import Scene
 from stallwatch_server.diagnosis.run_state import outcome
 from stallwatch_server.diagnosis.thresholds import Thresholds
+from stallwatch_server.finding import Diagnosis
 from stallwatch_server.snapshot import Snapshot
 
 # The most telling explanation first: one incident is one finding.
 _EXPLANATIONS = (
-    deadlock.mismatch,
+    mismatch.mismatch,
     stuck.frozen,
     missing.rank_left,
     stuck.stuck,
     missing.never_heard,
     deadlock.everyone_waits,
 )
+
+
+def explain(scene: Scene) -> Diagnosis | None:
+    return next(filter(None, (explanation(scene) for explanation in _EXPLANATIONS)), None)
 
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
@@ -28,9 +33,8 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     if all(process.condition == "stopped" for process in scene.heard):
         return []  # the whole job is suspended
     if scene.is_stalled:
-        for explain in _EXPLANATIONS:
-            if (hang := explain(scene)) is not None:
-                return [hang]
+        if (hang := explain(scene)) is not None:
+            return [hang]
         return pause.pauses(scene) if all_accounted_for else None
     return []
 

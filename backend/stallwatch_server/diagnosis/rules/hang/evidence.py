@@ -9,8 +9,8 @@ import msgspec
 
 from stallwatch import _limits as limits
 from stallwatch import _wire as wire
-from stallwatch._frames import working_threads
-from stallwatch_server.diagnosis.rules.hang.scene import Scene, Wait, threads_of
+from stallwatch_server.diagnosis.rules.hang.scene import Scene, blocked_s, lines_of, threads_of
+from stallwatch_server.diagnosis.rules.hang.waits import Wait
 from stallwatch_server.diagnosis.wording import sentence, suspect
 from stallwatch_server.finding import Diagnosis, Location, Suspect
 from stallwatch_server.snapshot import Process
@@ -54,10 +54,7 @@ def hang(
 
 def describe(scene: Scene, culprits: Sequence[Process]) -> dict[str, Any]:
     snapshot, first = scene.snapshot, (*culprits, *scene.heard)[0]
-    stalled_s = max(
-        [scene.waited_s]
-        + [p.testimony.for_s if p.condition and p.testimony else p.status.phase_s for p in culprits]
-    )
+    stalled_s = max([scene.waited_s, *map(blocked_s, culprits)])
     gpus = {gpu.uuid for process in snapshot.ranks for gpu in snapshot.gpus_of(process)}
     guilty = set(ranks_of(culprits))
     counts = alike(snapshot.ranks, _counts)
@@ -99,9 +96,7 @@ def _stacks(scene: Scene, guilty: set[int]) -> list[dict[str, Any]]:
     """Ranks whose working threads stand at the same lines share an entry; suspects come first."""
 
     def place(process: Process) -> Hashable:
-        threads = working_threads(threads_of(process))
-        lines = tuple((frame.file, frame.line) for thread in threads for frame in thread.frames)
-        return process.rank in guilty, lines
+        return process.rank in guilty, lines_of(threads_of(process))
 
     groups = list(alike(filter(threads_of, scene.heard), place).values())
     groups.sort(key=lambda same: (same[0].rank not in guilty, len(same)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from stallwatch import _phases as phases
 from stallwatch_server.diagnosis.rules.hang.evidence import hang, ranks_of
-from stallwatch_server.diagnosis.rules.hang.scene import Scene, threads_of
+from stallwatch_server.diagnosis.rules.hang.mismatch import LEFT_EARLY_ADVICE
+from stallwatch_server.diagnosis.rules.hang.scene import Scene, is_leaving, threads_of
 from stallwatch_server.diagnosis.run_state import outcome
 from stallwatch_server.diagnosis.wording import with_verb
 from stallwatch_server.finding import Diagnosis, Suspect
@@ -21,9 +22,8 @@ def rank_left(scene: Scene) -> Diagnosis | None:
         return min(scene.waited_s, scene.now - ended_at) >= limit_s
 
     # A rank that is done may leave while the others wait on each other, in a group without it.
-    needed = {
-        rank for wait in scene.waits if wait.group or not scene.at_issue for rank in wait.for_ranks
-    }
+    still_trains = not scene.at_issue and not all(map(is_leaving, scene.waiting))
+    needed = {rank for wait in scene.waits if wait.group or still_trains for rank in wait.for_ranks}
     culprits = [
         process for process in scene.ended if process.rank in needed and is_overdue(process)
     ]
@@ -31,8 +31,7 @@ def rank_left(scene: Scene) -> Diagnosis | None:
     if not culprits:
         return None
     advice = (
-        "It left the loop before the others did. Give every rank the same number of batches (see "
-        "drop_last and DDP's join), and let all ranks agree before one stops early."
+        LEFT_EARLY_ADVICE
         if not culprits[0].has_ended or outcome(culprits[0]) == "finished"
         else "The others hold their GPUs until the group's timeout. End the job, and launch it "
         "with torchrun or `srun --kill-on-bad-exit`, so that one rank's end ends them all."

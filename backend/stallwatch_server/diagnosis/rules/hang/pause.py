@@ -20,7 +20,10 @@ def pauses(scene: Scene) -> list[Diagnosis]:
     # With nobody waiting, a worker that keeps running forwards (to evaluate, say) may take its
     # time.
     held_s = scene.waited_s if scene.waiting else status.phase_s
-    too_long = held_s >= max(limits.cap_s(status), status.label_limit_s or 0)
+    cap_s = scene.cap_s if scene.waiting else limits.cap_s(status)
+    # One that has fallen silent is about to be called hung, which says more.
+    is_at_work = status.in_debugger or status.label_limit_s or status.quiet_s < scene.base_s / 2
+    too_long = bool(is_at_work) and held_s >= max(cap_s, status.label_limit_s or 0)
     doing = "paused"
     if status.in_debugger:
         doing = "in a debugger"

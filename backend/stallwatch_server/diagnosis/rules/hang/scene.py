@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from stallwatch import _limits as limits
 from stallwatch import _phases as phases
 from stallwatch import _wire as wire
+from stallwatch._frames import working_threads
+from stallwatch_server.diagnosis.rules.hang.waits import Records, Wait
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Process, Snapshot
 
-TRANSFERS = ("send", "recv")
+_C10D = "torch/distributed/distributed_c10d.py"
 
 
-@dataclass
-class Wait:
-    """Ranks that wait at one place in one group, and those that have not come there."""
-
-    group: wire.Group | None  # None where only the phase says that they wait
-    number: int | None  # None for a send or a receive
-    ranks: dict[int, wire.Collective | None] = field(default_factory=dict)
-    for_ranks: set[int] = field(default_factory=set)
+def lines_of(threads: Sequence[wire.Thread]) -> tuple[tuple[str, int], ...]:
+    return tuple((f.file, f.line) for thread in working_threads(threads) for f in thread.frames)
 
 
 def current_stall(process: Process) -> wire.Stall | None:
+    """Its last close look, if it has not moved since."""
     stall = process.stall
-    return stall if stall is not None and stall.marks == process.status.marks else None
+    if stall is None or stall.marks != process.status.marks:
+        return None
+    if process.condition and lines_of(threads_of(process)) != lines_of(stall.threads):
+        return None
+    return stall
 
 
 def threads_of(process: Process) -> list[wire.Thread]:
@@ -34,6 +35,17 @@ def threads_of(process: Process) -> list[wire.Thread]:
         return process.testimony.threads
     stall = process.stall
     return stall.threads if stall is not None and stall.step == process.status.step else []
+
+
+def distributed_call(process: Process) -> str | None:
+    """The function of ``torch.distributed`` that it is in, by its stack."""
+    is_current = process.condition or current_stall(process)
+    threads = working_threads(threads_of(process)) if is_current else []
+    return next((f.function for t in threads for f in t.frames if f.file.endswith(_C10D)), None)
+
+
+def is_leaving(process: Process) -> bool:
+    return distributed_call(process) == "destroy_process_group"
 
 
 class Scene:
@@ -48,7 +60,6 @@ class Scene:
                 (self.heard if fresh else self.unheard).append(process)
         chosen = (process.status.stall_after_s for process in snapshot.ranks)
         self.base_s = next(filter(None, chosen), thresholds.stall_after)
-        self.patient_s = limits.PATIENT_FACTOR * self.base_s
 
     @cached_property
     def is_stalled(self) -> bool:
@@ -60,56 +71,109 @@ class Scene:
         )
 
     @cached_property
-    def groups(self) -> dict[int, dict[str, wire.Group]]:
-        """By rank, where its look at the flight recorder still holds."""
-        looks = ((p.rank, current_stall(p)) for p in self.heard if not p.condition)
-        return {rank: {g.name: g for g in s.groups} for rank, s in looks if s and s.groups}
+    def cap_s(self) -> float:
+        """Half the shortest timeout that is running; there is none while nobody waits."""
+        caps = [w.group.timeout_s / 2 for w in self.waits if w.group and w.group.timeout_s]
+        caps = caps or [limits.cap_s(process.status) for process in self.waiting]
+        return max(min(caps, default=float("inf")), self.base_s)
 
-    def members(self, group: wire.Group | None) -> range | list[int]:
-        if group is None or group.ranks is None:
-            return range(self.snapshot.world_size)
-        return group.ranks
+    @property
+    def patient_s(self) -> float:
+        return min(limits.PATIENT_FACTOR * self.base_s, self.cap_s)
+
+    def is_past_limit(self, status: wire.Status, quiet_s: float) -> bool:
+        """Whether a rank with this status has shown no sign of life for too long."""
+        if quiet_s >= limits.quiet_limit_s(status, self.base_s):
+            return True
+        capped_s = max(self.cap_s, limits.usual_limit_s(status))
+        return status.label_limit_s is None and min(quiet_s, self.waited_s) >= capped_s
+
+    @cached_property
+    def on_nccl(self) -> bool:
+        """A host then runs ahead, and waits for its peers at any later CUDA call.
+
+        Any rank's word will do: one that froze early has not said where it trains.
+        """
+        ranks = self.snapshot.ranks if self.snapshot.world_size > 1 else ()
+        return any(rank.status.group_timeout_s and rank.facts.gpu_uuids for rank in ranks)
+
+    def may_wait_unseen(self, process: Process) -> bool:
+        """Unless its GPU is idle, or it has a record of its collectives that is complete."""
+        if not self.on_nccl:
+            return False
+        stall = current_stall(process)
+        if stall is None:
+            return bool(process.status.step or process.condition)
+        is_recorded = stall.has_unfinished is not None or any(g.recent for g in stall.groups)
+        is_complete = (is_recorded or not process.status.step) and not stall.replays_graphs
+        return not (stall.device_idle or is_complete)
+
+    @cached_property
+    def records(self) -> Records:
+        looks = ((process.rank, current_stall(process)) for process in self._able_to_wait)
+        groups = {rank: {g.name: g for g in stall.groups} for rank, stall in looks if stall}
+        return Records(self.snapshot.world_size, groups)
+
+    @cached_property
+    def _able_to_wait(self) -> list[Process]:
+        return [p for p in self.heard if p.condition != "stopped" and not p.status.in_debugger]
 
     @cached_property
     def waits(self) -> list[Wait]:
-        found: dict[object, Wait] = {}
-        for process in self.heard:
-            if process.condition or process.status.in_debugger:
-                continue
-            rank, blocked = process.rank, False
-            for group in self.groups.get(rank, {}).values():
-                if (first := next((c for c in group.recent if not c.done), None)) is None:
-                    continue
-                blocked = True
-                if first.operation in TRANSFERS:
-                    found[group.name, "transfer", rank] = Wait(group, None, {rank: first})
-                else:
-                    wait = found.setdefault((group.name, first.number), Wait(group, first.number))
-                    wait.ranks[rank] = first
-            if not blocked and limits.working_phase(process.status) in phases.WAITING:
-                found.setdefault(None, Wait(None, None)).ranks[rank] = None
-        waiting = {rank for wait in found.values() for rank in wait.ranks}
-        busy = set(range(self.snapshot.world_size)) - waiting
-        for wait in found.values():
-            wait.for_ranks = self._absent_from(wait, busy)
-        return list(found.values())
+        calls = {r: own for r in self.records.groups if (own := self.records.unfinished(r))}
+        unrecorded = [
+            p.rank for p in self._able_to_wait if p.rank not in calls and _says_it_waits(p)
+        ]
 
-    def _absent_from(self, wait: Wait, busy: set[int]) -> set[int]:
-        if wait.group is None:
-            return busy
-        if wait.number is None:
-            [transfer] = wait.ranks.values()
-            if transfer is not None and transfer.peer is not None:
-                return {transfer.peer}
-            return busy if wait.group.ranks is None else busy.intersection(wait.group.ranks)
-        name, number = wait.group.name, wait.number
-        others = (rank for rank in self.members(wait.group) if rank not in wait.ranks)
-        return {rank for rank in others if not self._has_issued(rank, name, number)}
+        def find() -> list[Wait]:
+            return self.records.waits((c for own in calls.values() for c in own), unrecorded)
 
-    def _has_issued(self, rank: int, group_name: str, number: int) -> bool:
-        group = self.groups.get(rank, {}).get(group_name)
-        recent = group.recent if group else []
-        return any(c.number >= number and c.operation not in TRANSFERS for c in recent)
+        waits = find()
+        if not _roots(waits) and (idlers := self._not_held_up(waits, calls)):
+            calls = {rank: own for rank, own in calls.items() if rank not in idlers}
+            waits = find()
+        if presumed := self._presumed_to_wait(waits):
+            unrecorded += presumed
+            waits = find()
+        return waits
+
+    def _not_held_up(self, waits: list[Wait], ranks: Iterable[int]) -> set[int]:
+        """Ranks that others wait for, and whose own operations run in the background.
+
+        A pipeline stage that has posted its next receive and then sticks is no part of a deadlock.
+        """
+        needed = _needed(waits)
+        return {r for r in ranks if r in needed and _is_free(self.snapshot.by_rank[r])}
+
+    def _presumed_to_wait(self, waits: list[Wait]) -> list[int]:
+        """Ranks that are blocked on their GPU, while another rank explains why they would be.
+
+        They may hold the GIL as they wait, or wait in a collective that nothing records.
+        """
+        waiting = {rank for wait in waits for rank in wait.ranks}
+        needed = _needed(waits)
+        others = [p for p in self.heard if p.rank not in waiting]
+        blocked = [
+            p
+            for p in others
+            if self.on_nccl
+            and (self.may_wait_unseen(p) if p.condition == "frozen" else p.status.device_phase)
+        ]
+        ranks = {process.rank for process in blocked}
+        stalled = [
+            p
+            for p in others
+            if p.rank not in ranks
+            and (not waits or p.rank in needed)
+            and (p.condition or p.status.since_step_s >= self.base_s / 2)
+            and (p.condition == "stopped" or not self.may_wait_unseen(p))
+        ]
+        if stalled:
+            return sorted(ranks)
+        # A GPU that has not got as far as the collective explains a frozen rank too.
+        if any(p.status.device_phase in phases.WORK for p in self.heard if not p.condition):
+            return [process.rank for process in blocked if process.condition]
+        return []
 
     @cached_property
     def waiting(self) -> list[Process]:
@@ -118,16 +182,52 @@ class Scene:
 
     @cached_property
     def waited_s(self) -> float:
-        return max((process.status.phase_s for process in self.waiting), default=0.0)
+        return max(map(blocked_s, self.waiting), default=0.0)
 
     @cached_property
     def awaited(self) -> set[int]:
-        """The ends of the chains: ranks that are waited for, and do not wait themselves."""
-        needed = {id(wait.for_ranks): wait.for_ranks for wait in self.waits}
-        return set().union(*needed.values()) - {process.rank for process in self.waiting}
+        return _roots(self.waits)
 
     @cached_property
     def at_issue(self) -> list[Process]:
         """The live ranks to judge: those waited for or, where nobody waits, all of them."""
         ranks = [p for p in self.heard if p.rank in self.awaited] if self.waiting else self.heard
         return [process for process in ranks if not process.status.idle]
+
+
+def blocked_s(process: Process) -> float:
+    """How long it has been where it is. A frozen rank's status stands still."""
+    testimony = process.testimony if process.condition else None
+    return testimony.for_s if testimony else process.status.phase_s
+
+
+def quiet_s(process: Process) -> float:
+    return blocked_s(process) if process.condition else process.status.quiet_s
+
+
+def _needed(waits: list[Wait]) -> set[int]:
+    return set().union(*{id(wait.for_ranks): wait.for_ranks for wait in waits}.values())
+
+
+def _roots(waits: list[Wait]) -> set[int]:
+    """The ends of the chains: ranks that are waited for, and do not wait themselves."""
+    return _needed(waits).difference(*(wait.ranks for wait in waits))
+
+
+def _says_it_waits(process: Process) -> bool:
+    stall = current_stall(process)
+    if stall and stall.has_unfinished and not any(group.recent for group in stall.groups):
+        return True
+    if process.condition:  # its status is from before it froze
+        return distributed_call(process) is not None or bool(stall and stall.phase == phases.WAIT)
+    phase_says_so = process.status.phase in phases.WAITING and not process.status.device_phase
+    return phase_says_so or process.status.device_phase == phases.WAIT or is_leaving(process)
+
+
+def _is_free(process: Process) -> bool:
+    """Its stream has run dry, and its host is neither in a collective nor in a wait for the GPU."""
+    stall = current_stall(process)
+    if not (stall and stall.device_idle) or process.status.phase in phases.WAITING:
+        return False
+    innermost = (thread.frames[-1] for thread in working_threads(stall.threads) if thread.frames)
+    return not any("/torch/cuda/" in f.file or f.function == "synchronize" for f in innermost)

@@ -11,7 +11,7 @@ from stallwatch import _phases as phases
 from stallwatch._frames import phase_of, stuck_frame
 from stallwatch_server.diagnosis.rules.hang.evidence import hang, ranks_of
 from stallwatch_server.diagnosis.rules.hang.hidden import hidden_exception
-from stallwatch_server.diagnosis.rules.hang.scene import Scene, threads_of
+from stallwatch_server.diagnosis.rules.hang.scene import Scene, blocked_s, current_stall, threads_of
 from stallwatch_server.diagnosis.wording import numbered, suspect, with_verb
 from stallwatch_server.finding import Diagnosis
 from stallwatch_server.snapshot import Process
@@ -19,6 +19,7 @@ from stallwatch_server.snapshot import Process
 _PLACES = {
     phases.OPTIMIZER: "in the optimizer",
     phases.EVAL: "in evaluation",
+    phases.GRAPH: "in a CUDA graph",
     phases.OTHER: "outside forward and backward",
     **{phase: f"in DataParallel's {phase}" for phase in phases.DATA_PARALLEL},
 }
@@ -31,9 +32,18 @@ _LOOK_AT_THE_LINE = (
 def frozen(scene: Scene) -> Diagnosis | None:
     """No Python runs in the process, so its witness speaks for it."""
     for condition in ("stopped", "frozen"):
-        culprits = [p for p in scene.heard if p.condition == condition and _is_overdue(scene, p)]
-        if not culprits:
+        waiting = set(ranks_of(scene.waiting))
+        silent = [p for p in scene.heard if p.condition == condition and p.rank not in waiting]
+        if not (culprits := [process for process in silent if _is_overdue(scene, process)]):
             continue
+        # Under NCCL, a rank may hold the GIL while it merely waits for its GPU.
+        is_the_only_reason = scene.awaited == {culprits[0].rank}
+        may_wait = condition == "frozen" and any(map(scene.may_wait_unseen, culprits))
+        if may_wait and not is_the_only_reason:
+            return unknown(scene) if min(map(blocked_s, culprits)) >= scene.patient_s else None
+        if condition == "frozen" and all(map(current_stall, culprits)):
+            # It stood there while Python still ran, and our look at its GPU may hold the GIL.
+            return name_stuck(scene, culprits)
         who, first = with_verb("rank", ranks_of(culprits), "is", "are"), culprits[0]
         if condition == "stopped":
             title = f"{who} stopped by a signal while the other ranks run"
@@ -59,12 +69,9 @@ def _is_overdue(scene: Scene, process: Process) -> bool:
     # Its last status may be a second old, so the stack has to tell the phase.
     phase = phase_of(process.testimony.threads) or phases.OTHER
     status = msgspec.structs.replace(process.status, phase=phase, device_phase=None)
-    limit_s = (
-        scene.base_s
-        if process.condition == "stopped"
-        else limits.quiet_limit_s(status, scene.base_s)
-    )
-    return process.testimony.for_s >= limit_s
+    if process.condition == "stopped":
+        return process.testimony.for_s >= scene.base_s
+    return scene.is_past_limit(status, process.testimony.for_s)
 
 
 def stuck(scene: Scene) -> Diagnosis | None:
@@ -76,28 +83,21 @@ def stuck(scene: Scene) -> Diagnosis | None:
     preparing = [p for p in judged if _is_busy_without_steps(scene, p)]
     if preparing and all(p.status.phase == phases.OTHER and not p.status.label for p in culprits):
         return None
-    if any(_may_be_waiting_unseen(scene, process) for process in culprits):
+    if any(map(scene.may_wait_unseen, culprits)):
         if min(process.status.quiet_s for process in culprits) < scene.patient_s:
             return None
-        if len(judged) > 1:
+        if len(judged) > 1 or culprits[0].status.device_phase:
             return unknown(scene)
     return hidden_exception(scene, culprits) or name_stuck(scene, culprits)
 
 
 def _is_silent(scene: Scene, process: Process) -> bool:
-    return process.status.quiet_s >= limits.quiet_limit_s(process.status, scene.base_s)
+    return scene.is_past_limit(process.status, process.status.quiet_s)
 
 
 def _is_busy_without_steps(scene: Scene, process: Process) -> bool:
     status = process.status
     return status.in_debugger or status.quiet_s < scene.base_s <= status.since_step_s
-
-
-def _may_be_waiting_unseen(scene: Scene, process: Process) -> bool:
-    """Under NCCL a waiting rank blocks anywhere: only the flight recorder can clear it."""
-    in_a_group = scene.snapshot.world_size > 1 and process.status.group_timeout_s is not None
-    recorded = any(group.recent for group in scene.groups.get(process.rank, {}).values())
-    return in_a_group and bool(process.facts.gpu_uuids) and process.status.step > 0 and not recorded
 
 
 def unknown(scene: Scene) -> Diagnosis:
@@ -106,8 +106,9 @@ def unknown(scene: Scene) -> Diagnosis:
         "unknown",
         "the job hangs, and the evidence cannot tell which rank is at fault",
         "Compare the ranks' stacks and counts below. To have torch check each collective, run "
-        "again with TORCH_DISTRIBUTED_DEBUG=DETAIL; with torch 2.11 or newer, Stallwatch can read "
-        "them too.",
+        "again with TORCH_DISTRIBUTED_DEBUG=DETAIL. Check what no record shows: that all ranks "
+        "give the same source rank, split sizes and group members. NCCL_DEBUG=INFO shows whether "
+        "NCCL got its connections.",
     )
 
 

@@ -1,0 +1,97 @@
+"""torch's flight recorder: reading it safely, and telling which of its entries are finished."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from stallwatch import _phases as phases
+from stallwatch._probes.collectives import is_switched_on, nccl_blocks_the_host
+from stallwatch._probes.timeline import timeline
+
+Entry = dict[str, Any]
+NCCL, OTHERS = "_dump_nccl_trace", "_dump_fr_trace"  # NCCL has a recorder of its own
+_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+
+
+def turn_recorder_on(torch: Any) -> None:
+    """It is off by default before torch 2.11, and its size is read once."""
+    if torch.__version__ < "2.11" and not any(name in os.environ for name in _SIZE_VARIABLES):
+        os.environ[_SIZE_VARIABLES[torch.__version__ < "2.8"]] = "512"
+
+
+def _dump(recorder: str, entries: bool, stacks: bool = False) -> dict[str, Any]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not getattr(distributed, "is_initialized", bool)():
+        return {}
+    c10d = sys.modules["torch"]._C._distributed_c10d
+    dump: Callable[..., bytes] | None = getattr(c10d, recorder, None)
+    try:
+        loaded: dict[str, Any] = pickle.loads(dump(entries, stacks, False)) if dump else {}
+    except (TypeError, RuntimeError):  # an older torch takes no options; or CUDA has failed
+        return {}
+    return loaded
+
+
+def counters() -> str:
+    """Changes when any collective is issued or completed. Cheap, and free of CUDA calls."""
+    return repr([_dump(recorder, entries=False).get("pg_status") for recorder in (NCCL, OTHERS)])
+
+
+def nccl_has_unfinished() -> bool | None:
+    """From the counters alone."""
+    if nccl_blocks_the_host():  # they then stand still
+        return timeline.phase == phases.WAIT
+    statuses = _dump(NCCL, entries=False).get("pg_status", {}).values()
+    pairs = [(s["last_enqueued_collective"], s["last_completed_collective"]) for s in statuses]
+    return any(enqueued != completed for enqueued, completed in pairs) if pairs else None
+
+
+def read_entries(recorder: str, stacks: bool = False) -> list[Entry]:
+    """Oldest first, each with ``done`` and ``order``. Holds the GIL, and queries CUDA events."""
+    # With blocking waits no watchdog holds on to an operation or retires its entry. The entry then
+    # points to an event that a later operation has taken over or, with no cache, that is freed.
+    is_unwatched = recorder == NCCL and nccl_blocks_the_host()
+    if is_unwatched and is_switched_on("TORCH_NCCL_CUDA_EVENT_CACHE") is False:
+        return []
+    entries: list[Entry] = _dump(recorder, entries=True, stacks=stacks).get("entries", [])
+    for order, entry in enumerate(entries):
+        entry["order"] = order
+        entry["done"] = bool(entry.get("retired") or entry.get("state") == "completed")
+        if is_unwatched:  # but an unfinished one would have the host in its wait
+            entry["done"] = entry is not entries[-1] or timeline.phase != phases.WAIT
+    return _fold_batches(entries)
+
+
+def operation_of(entry: Entry) -> str:
+    """As in "send", from "nccl:send 0->1"."""
+    return str(entry["profiling_name"]).partition(":")[2].partition(" ")[0]
+
+
+def _fold_batches(entries: list[Entry]) -> list[Entry]:
+    """A batch's members never retire: only the entry that closes it, and has no tensors, does.
+
+    A batch of sends and receives is kept as its members, and any other as one operation.
+    """
+    kept: list[Entry] = []
+    for entry in entries:
+        if not operation_of(entry).endswith("coalesced") or entry.get("input_sizes"):
+            kept.append(entry)
+            continue
+        members = []
+        while kept and _is_member(kept[-1], entry):
+            members.append(kept.pop())
+        transfers = [member for member in reversed(members) if member.get("is_p2p")]
+        kept += [{**one, "done": entry["done"], "order": entry["order"]} for one in transfers]
+        if len(members) > len(transfers):
+            kept.append(entry)
+    return kept
+
+
+def _is_member(entry: Entry, closing: Entry) -> bool:
+    numbers = ("pg_id", "collective_seq_id", "p2p_seq_id")
+    is_untracked = not entry.get("retired") and "coalesced" not in entry["profiling_name"]
+    return is_untracked and all(entry.get(name) == closing.get(name) for name in numbers)

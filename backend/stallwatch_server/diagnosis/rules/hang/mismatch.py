@@ -1,0 +1,212 @@
+"""Ranks that are in different collectives: which side went another way, and where."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stallwatch import _phases as phases
+from stallwatch._frames import stuck_frame
+from stallwatch._wire import Collective, Frame, Group
+from stallwatch_server.diagnosis.rules.hang.evidence import hang, ranks_of
+from stallwatch_server.diagnosis.rules.hang.hidden import hidden_exception
+from stallwatch_server.diagnosis.rules.hang.scene import Scene, blocked_s, threads_of
+from stallwatch_server.diagnosis.rules.hang.waits import Call
+from stallwatch_server.diagnosis.wording import listed, numbered, with_verb
+from stallwatch_server.finding import Diagnosis, Location
+from stallwatch_server.snapshot import Process
+
+# In the others, such as gather and all_to_all, ranks may bring different sizes.
+_SAME_SIZE_EVERYWHERE = ("allreduce", "allgather", "reduce", "broadcast")
+_NAMES = {
+    "_all_gather_base": "all_gather",
+    "_allgather_base": "all_gather",
+    "_reduce_scatter_base": "reduce_scatter",
+    "all_reduce_barrier": "barrier",
+}
+LEFT_EARLY_ADVICE = (
+    "It left the loop before the others did. Give every rank the same number of batches (see "
+    "drop_last and DDP's join), and let all ranks agree before one stops early."
+)
+Signature = tuple[str, str, int | None, str | None]  # group, operation, elements, type
+
+
+def has_one_size(collective: Collective) -> bool:
+    """Torch spells one operation in many ways, as all_gather, _allgather_base and so on."""
+    return collective.operation.replace("_", "").lower().startswith(_SAME_SIZE_EVERYWHERE)
+
+
+def name_of(collective: Collective) -> str:
+    return _NAMES.get(collective.operation, collective.operation)
+
+
+@dataclass
+class Side:
+    group: Group
+    collective: Collective
+    processes: list[Process]
+
+    @property
+    def frame(self) -> Frame | None:
+        """Where a host that has run ahead stands now says nothing about the call."""
+        process = self.processes[0]
+        is_there = process.status.phase in phases.WAITING or not process.status.device_phase
+        return self.collective.call_site or (stuck_frame(threads_of(process)) if is_there else None)
+
+
+def _signature(group: Group, collective: Collective) -> Signature:
+    if has_one_size(collective):
+        return group.name, collective.operation, collective.elements, collective.dtype
+    return group.name, collective.operation, None, None
+
+
+def sides_of(scene: Scene, calls: Iterable[Call]) -> list[Side]:
+    """The smallest first."""
+    sides: dict[Signature, Side] = {}
+    for rank, group, collective in calls:
+        side = sides.setdefault(_signature(group, collective), Side(group, collective, []))
+        side.processes.append(scene.snapshot.by_rank[rank])
+    return sorted(sides.values(), key=lambda side: len(side.processes))
+
+
+def mismatch(scene: Scene) -> Diagnosis | None:
+    for wait in sorted(scene.waits, key=lambda wait: wait.number or 0):
+        if wait.group is None or wait.number is None:
+            continue
+        # Each member's, finished or not: a broadcast's sender may be past it already.
+        name, number, records = wait.group.name, wait.number, scene.records
+        calls = (records.collective(rank, name, number) for rank in records.members(wait.group))
+        sides = sides_of(scene, filter(None, calls))
+        if len(sides) > 1 and has_lasted(scene, sides):
+            return name_odd_side(scene, sides)
+    return None
+
+
+def has_lasted(scene: Scene, sides: list[Side]) -> bool:
+    return all(max(map(blocked_s, side.processes)) >= scene.base_s for side in sides)
+
+
+def name_odd_side(scene: Scene, sides: list[Side], usual: Side | None = None) -> Diagnosis:
+    evidence = describe_sides(sides)
+    involved = [process for side in sides for process in side.processes]
+    if (hidden := hidden_exception(scene, involved)) is not None:
+        return dataclasses.replace(hidden, evidence={**hidden.evidence, "sides": evidence})
+    usual = usual or _usual_side(sides)
+    odd = [side for side in sides if side is not usual] if usual else []
+    culprits = sorted((p for side in odd for p in side.processes), key=lambda p: p.rank)
+    places = [
+        f"{with_verb('rank', ranks_of(side.processes), 'is', 'are')} in {_name(side, sides)}"
+        for side in (odd + ([usual] if usual else sides))[:4]
+    ]
+    if usual:
+        title = f"{listed(places[:-1])} while {places[-1]}"
+    else:
+        title = f"{listed(places)}, which cannot complete; there is no telling which is wrong"
+    frame = odd[0].frame if odd else None
+    return hang(
+        scene,
+        "collective_mismatch",
+        title,
+        _advise(odd, usual),
+        culprits,
+        frame,
+        sides=evidence,
+    )
+
+
+def _usual_side(sides: list[Side]) -> Side | None:
+    """The largest side or, in a tie, the one that keeps to the pattern of earlier steps."""
+    largest = [side for side in sides if len(side.processes) == len(sides[-1].processes)]
+    if len(sides) == 1:
+        return None
+    if len(largest) == 1:
+        return largest[0]
+    keeping = [side for side in largest if _keeps_pattern(side)]
+    return keeping[0] if len(keeping) == 1 else None
+
+
+def _keeps_pattern(side: Side) -> bool:
+    earlier = [c for c in side.group.recent if c.done and c.number < side.collective.number]
+    history = [_signature(side.group, collective) for collective in earlier]
+    followers = Counter(
+        after for before, after in zip(history, history[1:], strict=False) if before == history[-1]
+    )
+    return followers[_signature(side.group, side.collective)] >= 2
+
+
+def _name(side: Side, sides: list[Side]) -> str:
+    own, name = side.collective, name_of(side.collective)
+    twins = [
+        other.collective
+        for other in sides
+        if other.group.name == side.group.name and other.collective.operation == own.operation
+    ]
+    if own.elements is not None and any(twin.elements != own.elements for twin in twins):
+        name += f" of {own.elements:,} element{'' if own.elements == 1 else 's'}"
+    elif any(twin.dtype != own.dtype for twin in twins):
+        name += f" of type {own.dtype}"
+    if len({other.group.name for other in sides}) > 1:
+        members = side.group.ranks
+        name += f" (among {numbered('rank', members)})" if members else " (among all ranks)"
+    return name
+
+
+def describe_sides(sides: list[Side]) -> list[dict[str, Any]]:
+    def describe(side: Side) -> dict[str, Any]:
+        location = Location.of(side.frame)
+        return {
+            "ranks": ranks_of(side.processes),
+            "operation": name_of(side.collective),
+            "elements": side.collective.elements,
+            "location": location and dataclasses.asdict(location),
+        }
+
+    return [describe(side) for side in sides[:12]]
+
+
+def _advise(odd_sides: Sequence[Side], usual: Side | None) -> str:
+    same_order = "Every rank must make the same collective calls, in the same order."
+    if not odd_sides or usual is None:
+        return f"{same_order} Compare the sides' lines below."
+    culprit, call = odd_sides[0].processes[0], odd_sides[0].collective
+    odd, rest = culprit.status, usual.processes[0].status
+    files = [frame.file for thread in threads_of(culprit) for frame in thread.frames]
+    if call.operation == "destroy_process_group":
+        return LEFT_EARLY_ADVICE
+    same_place = call.call_site is not None and call.call_site == usual.collective.call_site
+    if same_place and call.operation == usual.collective.operation:
+        return (
+            "All ranks made this call, but its tensor must have the same size and type on each. "
+            "Pad it, as for a shorter last batch, or use all_gather_object. Under FSDP, make every "
+            "rank run the same layers."
+        )
+    ddp = any(file.endswith("torch/nn/parallel/distributed.py") for file in files)
+    if ddp and odd.forwards > rest.forwards:
+        return (
+            "This rank alone called the DDP wrapper, whose forward broadcasts buffers. To evaluate "
+            "on one rank, call `model.module` instead."
+        )
+    if any("/distributed/fsdp/" in file or "/distributed/tensor/" in file for file in files):
+        return (
+            "Under FSDP, running a layer or reading whole weights gathers them from all ranks. "
+            "Make every rank take this branch; when saving, let only the write depend on the rank."
+        )
+    if (
+        odd.forwards - odd.backwards > rest.forwards - rest.backwards
+        and odd.backwards < rest.backwards
+        and odd.forwards > odd.backwards
+    ):
+        return (
+            f"This rank ran {odd.forwards} forwards but {odd.backwards} backwards. Skipping a "
+            "batch must be decided by all ranks together: all-reduce the flag first."
+        )
+    if odd.step < rest.step or (odd.step == rest.step and odd.forwards < rest.forwards):
+        return (
+            f"This rank made this call after {odd.step} steps, while the others train on. If it "
+            "ran out of batches, even them out (drop_last, DDP's join). Otherwise make this call "
+            "on all ranks or on none."
+        )
+    return f"{same_order} Look for a condition on the rank, or on the data, around this line."
