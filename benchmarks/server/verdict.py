@@ -17,8 +17,8 @@ from stallwatch import _wire as wire
 from stallwatch_server.commands.serve import collect_garbage_rarely
 from stallwatch_server.diagnosis.engine import apply_rules
 from stallwatch_server.diagnosis.thresholds import Thresholds
-from stallwatch_server.snapshot import Process, Snapshot, Window
-from stallwatch_server.store.windows import MIN_STEPS, TIME_SPAN_S
+from stallwatch_server.snapshot import TIME_SPAN_S, Process, Snapshot, Window
+from stallwatch_server.store.windows import MIN_STEPS
 
 RANKS, REPEATS, CULPRIT = 16_384, 5, 777
 NOW = 10_000.0

@@ -46,6 +46,31 @@ class Case(NamedTuple):
 
 HANGS = {
     "blocking waits": Case(3, "if RANK == 1: stick()", "stuck_rank", (1,), BLOCKING),
+    "blocking waits, and a call on the wrong group": Case(
+        3,
+        """
+        pair = dist.new_group([1, 2])
+        for number in range(9):
+            if (RANK, number) == (2, 5):
+                dist.all_reduce(message)  # <- here
+            elif RANK:
+                dist.all_reduce(message, group=pair)
+            step(*training).item()
+        """,
+        "collective_mismatch",
+        (2,),
+        BLOCKING,
+    ),
+    "a last reduction on the way out": Case(
+        3,
+        """
+        if RANK == 2:
+            dist.all_reduce(message, async_op=True)  # <- here
+            dist.destroy_process_group()
+        """,
+        "collective_mismatch",
+        (2,),
+    ),
     "blocking waits and no event cache": Case(
         2,
         "if RANK == 1: stick()",
@@ -154,12 +179,14 @@ HANGS = {
 }
 # Each lasts longer than any limit for a silent rank.
 PAUSES = {
-    "blocking waits": Case(2, "ring(); RANK or write_checkpoint(14)", variables=BLOCKING),
+    "after batched transfers": Case(2, "ring(); RANK or write_checkpoint(14)"),
     "waiting with the GIL held": Case(
         2, "RANK or write_checkpoint(18); dist.all_reduce(message); wait_for_gpu_with_the_gil()"
     ),
-    "waiting to leave": Case(
-        2, "ring(); RANK or write_checkpoint(14); dist.destroy_process_group(); exit()"
+    "waiting to leave, with blocking waits": Case(
+        2,
+        "ring(); RANK or write_checkpoint(14); dist.destroy_process_group(); exit()",
+        variables=BLOCKING,
     ),
 }
 

@@ -6,6 +6,7 @@ event complete. Nothing here waits for the device, and only the threads that tra
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
@@ -22,7 +23,9 @@ class Position(NamedTuple):
     """How far the device has got."""
 
     phase: str | None  # None once it has run dry
-    since: float = 0.0  # when the host entered that stay, which tells it from the next one
+    # When the host entered that stay, and left it.
+    since: float = math.inf
+    until: float = math.inf
 
 
 class DeviceClock:
@@ -112,7 +115,7 @@ class DeviceClock:
                 return Position(None)
             for mark, events in pending:
                 if not _complete(events):
-                    break
+                    return Position(*reached[:2], until=mark[1]) if reached else None
                 reached = mark
         return Position(*reached[:2]) if reached else None
 

@@ -81,9 +81,10 @@ class DeviceWatch:
                 position = device_clock.position()
         if last.has_answer and position == last.position:
             return
-        self._answer = answer = DeviceLook(last.stall, position, read_groups(), has_answer=True)
-        if needs_call_sites(answer.groups) and not device_clock.captures:
-            self._answer = replace(answer, groups=read_groups(with_call_sites=True))
+        groups = read_groups(position)
+        self._answer = answer = DeviceLook(last.stall, position, groups, has_answer=True)
+        if needs_call_sites(groups) and not device_clock.captures:
+            self._answer = replace(answer, groups=read_groups(position, with_call_sites=True))
 
 
 def _has_started_cuda() -> bool:

@@ -8,21 +8,22 @@ import sys
 
 from stallwatch import _phases as phases
 from stallwatch import _wire as wire
-from stallwatch._frames import user_frame
+from stallwatch._frames import user_frame, working_threads
+from stallwatch._probes.device_clock import Position
 from stallwatch._probes.observed import observed
 from stallwatch._probes.timeline import timeline
 from stallwatch._watchdog.recorder import NCCL, OTHERS, Entry, operation_of, read_entries
-from stallwatch._watchdog.stacks import make_frames
+from stallwatch._watchdog.stacks import capture_threads, make_frames
 
 RECENT_COLLECTIVES = 48
 _PEER = re.compile(r" \d+(?:->|<-)(\d+)$")  # as in "nccl:recv 0<-1", by ranks within the group
 
 
-def read_groups(with_call_sites: bool = False) -> list[wire.Group]:
+def read_groups(device: Position | None, with_call_sites: bool = False) -> list[wire.Group]:
     """For a suspected stall only: it takes a tenth of a second, and seconds with call sites."""
     groups = {group.name: group for group in _known_groups()}
     for recorder in (NCCL, OTHERS):
-        entries = read_entries(recorder, with_call_sites)
+        entries = read_entries(recorder, device, with_call_sites)
         first = next((entry for entry in entries if not entry["done"]), None)
         unusual = first["order"] if first and _breaks_pattern(entries, first) else None
         for entry in entries:
@@ -41,8 +42,15 @@ def read_groups(with_call_sites: bool = False) -> list[wire.Group]:
 def needs_call_sites(groups: list[wire.Group]) -> bool:
     """Resolving them imports much of torch: only for an unusual call that the thread has left."""
     unfinished = [c for group in groups for c in group.recent if not c.done]
-    is_in_it = len({c.order for c in unfinished}) == 1 and timeline.phase == phases.WAIT
-    return not is_in_it and any(collective.is_unusual for collective in unfinished)
+    if not any(collective.is_unusual for collective in unfinished):
+        return False
+    innermost = [t.frames[-1] for t in working_threads(capture_threads())[:1] if t.frames]
+    in_a_call = any(
+        f.origin == "torch" and f.function != "destroy_process_group" for f in innermost
+    )
+    return not (
+        in_a_call and timeline.phase == phases.WAIT and len({c.order for c in unfinished}) == 1
+    )
 
 
 def _breaks_pattern(entries: list[Entry], first: Entry) -> bool:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 from stallwatch import _phases as phases
 from stallwatch._probes.collectives import is_switched_on, nccl_blocks_the_host
+from stallwatch._probes.device_clock import Position
 from stallwatch._probes.timeline import timeline
 
 Entry = dict[str, Any]
@@ -44,13 +46,13 @@ def counters() -> str:
 def nccl_has_unfinished() -> bool | None:
     """From the counters alone."""
     if nccl_blocks_the_host():  # they then stand still
-        return timeline.phase == phases.WAIT
+        return timeline.phase == phases.WAIT or None
     statuses = _dump(NCCL, entries=False).get("pg_status", {}).values()
     pairs = [(s["last_enqueued_collective"], s["last_completed_collective"]) for s in statuses]
     return any(enqueued != completed for enqueued, completed in pairs) if pairs else None
 
 
-def read_entries(recorder: str, stacks: bool = False) -> list[Entry]:
+def read_entries(recorder: str, device: Position | None, stacks: bool = False) -> list[Entry]:
     """Oldest first, each with ``done`` and ``order``. Holds the GIL, and queries CUDA events."""
     # With blocking waits no watchdog holds on to an operation or retires its entry. The entry then
     # points to an event that a later operation has taken over or, with no cache, that is freed.
@@ -58,12 +60,26 @@ def read_entries(recorder: str, stacks: bool = False) -> list[Entry]:
     if is_unwatched and is_switched_on("TORCH_NCCL_CUDA_EVENT_CACHE") is False:
         return []
     entries: list[Entry] = _dump(recorder, entries=True, stacks=stacks).get("entries", [])
+    finished = _count_finished(entries, device) if is_unwatched else None
     for order, entry in enumerate(entries):
         entry["order"] = order
         entry["done"] = bool(entry.get("retired") or entry.get("state") == "completed")
-        if is_unwatched:  # but an unfinished one would have the host in its wait
-            entry["done"] = entry is not entries[-1] or timeline.phase != phases.WAIT
+        if finished is not None:
+            entry["done"] = order < finished
     return _fold_batches(entries)
+
+
+def _count_finished(entries: list[Entry], device: Position | None) -> int:
+    """By our own events: the device has done what the host issued before the stay it is in."""
+    if not entries or entries[-1]["state"] == "completed":  # nothing has taken over its event
+        return len(entries)
+    device = device or Position(None)
+    offset_s = time.time() - time.monotonic()
+    issued_at = [entry["time_created_ns"] / 1e9 - offset_s for entry in entries]
+    before, within = (sum(at < edge for at in issued_at) for edge in (device.since, device.until))
+    # A wait in which nothing was issued is for an earlier operation, as at the end of backward.
+    waits_for_earlier = (device.phase or timeline.phase) == phases.WAIT and within == before
+    return before - waits_for_earlier
 
 
 def operation_of(entry: Entry) -> str:
