@@ -35,14 +35,22 @@ _SECRET_NAME = re.compile(
     r"(?:token|secrets?|key|passphrase|passwd|password|credentials?|webhook|cookie|authorization"
     r"|signature)(?![a-z])|(?<![a-z])(?:auth|bearer|creds|dsn|jwt|pass|pat|pw|pwd|sas)(?![a-z])"
 )
-# A name and what joins it to its value: --name value, name=value, "name": value.
-_NAMED = re.compile(r"(?<![\w.-])(?:(-[\w.-]+)\s+(?!-)|([\w.-]+)[\"']?\s*[=:]\s*)")
+# A name and what joins it to its value.
+_NAMED = re.compile(
+    r"""(?x) (?<![\w.-]) (?:
+      (-[\w.-]+) (?: \s+ (?!-) | ["'], \s* (?=["'][^-]) )    # --name value, '--name', 'value'
+    | (?!pass:)                                              # not "in the backward pass: ..."
+      ([\w.-]+) (?: \\?["'] \]? )? \s*                       # name=value, "name": value
+      (?: : \s* (?:str|bytes) \s* = | [=:] ) \s*
+    )"""
+)
 _VALUE = re.compile(r"""(?i)(?:(?:bearer|basic|token)\s+)?(?:"[^"]*"?|'[^']*'?|\S+)""")
 # In source code, key = cache[name] holds no secret.
 _LITERAL = re.compile(r"""(?i)[brfu]{0,2}(?:"[^"]*"?|'[^']*'?)""")
+_VALUE_IN_LITERAL = re.compile(r"""[^\s"']+""")
 # Or "KeyError: 'x'" would pass for a key and its value.
 _CLAUSE_END = re.compile(r"([\r\n]|Error: )")
-_SOURCE_IN_TRACEBACK = re.compile(r'(File "[^"\n]+", line \d+, in \S+\n[^\n]*)')
+_SOURCE_IN_TRACEBACK = re.compile(r'(File "[^"\n]+", line \d+, in \S+\n(?:\[\w+\]: ?)?  [^\n]*)')
 _URL_PASSWORD = re.compile(r"://[^\s:/@]*:(\S{1,1000})@")
 _SHAPES = re.compile(
     r"""(?x)
@@ -107,10 +115,15 @@ def redact(text: str, known: Iterable[str] = (), is_source: bool = False) -> str
     for secret in known:
         text = text.replace(secret, HIDDEN)
     return "".join(
-        _hide_named(clause, _LITERAL if is_source or number % 2 else _VALUE)
+        _hide_in_source(clause) if is_source or number % 2 else _hide_named(clause, _VALUE)
         for number, part in enumerate(_SOURCE_IN_TRACEBACK.split(_SHAPES.sub(HIDDEN, text)))
         for clause in _CLAUSE_END.split(part)
     )
+
+
+def _hide_in_source(code: str) -> str:
+    code = _hide_named(code, _LITERAL)
+    return _LITERAL.sub(lambda literal: _hide_named(literal[0], _VALUE_IN_LITERAL), code)
 
 
 def _hide_named(text: str, values: re.Pattern[str]) -> str:

@@ -141,6 +141,7 @@ class Status(_Message):
     backwards: Count = 0
     input_shape: list[Count] | None = None
     first_non_finite: dict[Name, Count] = {}  # logged name -> step
+    has_just_resumed: bool = False  # after a suspension, of which its peers may not be back yet
 
 
 class Collective(_Message):

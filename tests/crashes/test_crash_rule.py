@@ -185,6 +185,11 @@ def test_however_the_processes_end_a_failed_run_has_one_finding():
     assert failed > 1000
 
 
+IN_BACKWARD = [
+    wire.Thread("main", [wire.Frame("torch/autograd/__init__.py", 1, "backward")], "training")
+]
+
+
 def call(elements=1, new=False):
     site = wire.Frame("/job/train.py", 40, "main")
     return wire.Collective(0, "all_reduce", elements, call_site=site, is_unusual=new)
@@ -205,10 +210,20 @@ def call(elements=1, new=False):
 )
 def test_after_an_abort_the_calls_that_the_ranks_died_in_tell_who_went_another_way(calls, culprits):
     ranks = [
-        gone(number, signal="SIGTERM" if number else "SIGABRT", last_call=last_call)
+        gone(
+            number,
+            signal="SIGTERM" if number else "SIGABRT",
+            last_call=last_call,
+            threads=IN_BACKWARD,
+        )
         for number, last_call in enumerate(calls)
     ]
     assert brief(ranks, [launcher(SIZE_MISMATCH)])[:2] == ("size_mismatch", culprits)
+
+
+def test_an_abort_in_a_call_that_is_not_noted_names_no_bystander():
+    ranks = [gone(0, signal="SIGABRT", threads=STACK), victim(1), gone(2, last_call=call(new=True))]
+    assert brief(ranks, [launcher(SIZE_MISMATCH)])[:2] == ("size_mismatch", [])
 
 
 def test_it_waits_rather_than_name_a_victim_but_not_for_a_known_cause():

@@ -56,7 +56,7 @@ def test_the_open_hang_of_an_earlier_attempt_spares_a_fresh_job(new_job, server,
     ("first", "second", "is_one_run"),
     [
         ({"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}, False),
-        ({"LR": "0.1"}, {"LR": "0.2"}, False),
+        ({"LORA_RANK": "8"}, {"LORA_RANK": "16"}, False),
         (
             {"CUDA_VISIBLE_DEVICES": "0,1", "MASTER_ADDR": "a", "TMPDIR": "/a", "HOSTNAME": "a"},
             {"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_JOB_GPUS": "2,3", "SLURM_RESTART_COUNT": "1"},
@@ -77,3 +77,10 @@ def test_identical_commands_at_the_same_time_are_two_runs(job, server):
     twice = "for twin in a b; do stallwatch run -- python train.py & done; wait"
     job.write(JOB).start("sh", "-c", twice, monitored=False, SLURM_JOB_ID=job.name, **BATCH_SCRIPT)
     job.until(lambda: [run["steps"] > 0 for run in server.runs(job.name)] == [True, True])
+
+
+def test_the_hang_stays_open_though_a_handler_turns_the_kill_into_a_clean_exit(job, server):
+    (job.folder / "hang").touch()
+    job.write("\n    import signal; signal.signal(15, lambda *_: exit(0))" + JOB).start(flags=KILL)
+    job.wait(HANG_EXIT_CODE).until_state("failed")
+    assert [(f["kind"], f["state"]) for f in server.alarms(job.name)] == [("hang", "open")]

@@ -140,10 +140,12 @@ def test_a_model_split_over_two_gpus_is_timed_to_the_later_one(train, typical):
 
 def test_each_replay_of_a_captured_step_is_a_step_with_its_time(train, job, server, typical):
     train("""
-        import stallwatch
+        import contextlib, stallwatch
         from gpu.device import *
 
         training = prepare(forward_ms=20, backward_ms=30)
+        with contextlib.suppress(RuntimeError):  # not on the default stream
+            torch.cuda.CUDAGraph().capture_begin()
         graph = capture(training)
         for number in range(40):
             graph.replay()

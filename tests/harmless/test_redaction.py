@@ -44,7 +44,11 @@ def test_ordinary_arguments_are_kept():
         ("host=db password=pw port=1", "host=db password=*** port=1"),
         ("KeyError: 'label'", "KeyError: 'label'"),
         ("a\n-----BEGIN PRIVATE KEY-----\nMII\n-----END PRIVATE KEY-----\nb", "a\n***\nb"),
-        ('File "a", line 1, in f\n key=k\nkey=k', 'File "a", line 1, in f\n key=k\nkey=***'),
+        ('File "a", line 1, in f\n  key=k\nkey=k', 'File "a", line 1, in f\n  key=k\nkey=***'),
+        ('File "<a>", line 1, in f\nbad token=t', 'File "<a>", line 1, in f\nbad token=***'),
+        ("Command '['db', '--password', 'pw', '-v']'", "Command '['db', '--password', ***, '-v']'"),
+        (r"{\"password\": \"pw\" }", r"{\"password\": *** }"),
+        ("in the backward pass: CUDA out of memory", "in the backward pass: CUDA out of memory"),
         ("x" * 9000 + " token=t end", "x" * 9000 + " token=*** end"),
     ],
     ids=lambda text: text[:20],
@@ -53,10 +57,18 @@ def test_secrets_in_an_error_are_hidden_and_the_rest_is_kept(text, sent):
     assert redact(text) == sent
 
 
-def test_a_source_line_loses_only_its_literals():
-    lines = ["login(token='abc', key=keys[0])", "max(rows, key=len)"]
-    frames = redacted([wire.Frame("a.py", 1, "f", source=line) for line in lines])
-    assert [frame.source for frame in frames] == ["login(token=***, key=keys[0])", lines[1]]
+@pytest.mark.parametrize(
+    ("line", "sent"),
+    [
+        ("login(token='abc', key=keys[0])", "login(token=***, key=keys[0])"),
+        ("max(rows, key=len)", "max(rows, key=len)"),
+        ("connect('host=db password=abc')", "connect('host=db password=***')"),
+        ("password: str = 'abc'", "password: str = ***"),
+        ("os.environ['DB_PASSWORD'] = 'abc'", "os.environ['DB_PASSWORD'] = ***"),
+    ],
+)
+def test_a_source_line_loses_only_its_literals(line, sent):
+    assert redacted(wire.Frame("a.py", 1, "f", source=line)).source == sent
 
 
 def test_known_errors_are_still_recognised():

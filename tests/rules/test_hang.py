@@ -76,6 +76,11 @@ def counted(group, **counts):
     return msgspec.structs.replace(group, **counts)
 
 
+def evaluating(for_s):
+    status = msgspec.structs.replace(absent(for_s=0).status, marks=7, since_step_s=for_s)
+    return dataclasses.replace(absent(), status=status)
+
+
 def in_graph(for_s):
     process = absent(for_s=for_s, device_phase="graph", slowest_s={"graph": 0.4})
     return seen(process, device_idle=False, replays_graphs=True)
@@ -265,6 +270,14 @@ HANGS = {
         "transport",
         [],
     ),
+    "a receive is larger than its send was": (
+        [
+            rank(counted(issued("all_reduce"), sent={1: 1}), for_s=31),
+            rank(counted(issued(("recv", 0)), received={0: 1}), for_s=31),
+        ],
+        "unknown",
+        [],
+    ),
     "all are joining": ([joining(61), joining(61)], "transport", []),
     "no flight recorder": ([rank(for_s=61), rank(for_s=61, phase="optimizer")], "unknown", []),
     "blocking launches": (
@@ -315,6 +328,23 @@ QUIET = {
         waiter(200, step=1, slowest_s={}, device_phase="backward")
     ]
     * 2,
+    "an evaluation, while a peer holds the GIL": [
+        witnessed("frozen", 70, CALL),
+        evaluating(70),
+    ],
+    "an evaluation, while a peer waits in a CUDA graph": [
+        seen(absent(for_s=70, phase="graph", device_phase="graph"), replays_graphs=True),
+        evaluating(70),
+    ],
+    "a last evaluation, while a peer waits to leave": [
+        absent(for_s=900, frames=[CALL, DESTROY]),
+        evaluating(900),
+    ],
+    "a suspended job, one of whose witnesses has spoken": [witnessed("stopped", 11), unheard(4.9)],
+    "a resumed job, one of whose ranks has spoken": [
+        witnessed("stopped", 900),
+        waiter(900, has_just_resumed=True),
+    ],
     "all have finished": [ended(100), ended(100)],
 }
 

@@ -96,6 +96,10 @@ def _follow(job: Job, settings: Settings, process_id: str) -> bool:
     while (ending := job.wait(1.0)) is None:
         if kill_order.is_set() and not killed:
             killed = True
+            # First, or ranks whose handlers exit cleanly would look as if the hang had cleared.
+            notice = wire.Ending(exit_code=HANG_EXIT_CODE, stopped_by="on-hang")
+            link.send(wire.Batch(time.monotonic() - origin, ending=notice))
+            link.flush(SHORT_EXIT_S)
             with contextlib.suppress(psutil.NoSuchProcess):
                 command = psutil.Process(job.pid)
                 end_processes([command, *command.children(recursive=True)])

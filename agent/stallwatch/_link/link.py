@@ -58,6 +58,12 @@ class Link:
         self.outbox.put(redacted(batch))
         self._wake.set()
 
+    def flush(self, limit_s: float) -> None:
+        """Wait, for a bounded time, until everything is acknowledged."""
+        deadline = time.monotonic() + limit_s
+        while self.outbox and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def close(self, limit_s: float = EXIT_LIMIT_S) -> None:
         """Wait, for a bounded time, until everything is acknowledged or else on disk."""
         deadline = time.monotonic() + limit_s

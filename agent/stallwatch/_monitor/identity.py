@@ -31,9 +31,13 @@ _RANK_VARIABLES = (
 )
 # Set by the scheduler, the shell or the machine, or different on each rank.
 _INCIDENTAL = re.compile(
-    r"^(?:SLURM|SRUN_|SBATCH_|PMIX?_|OMPI_|I_MPI_|HYDRA_BOOT|PRTE_|SSH_|XDG_|DBUS_|KRB5|_)"
-    r"|(?:^|_)(?:ADDR|IP|PORT|HOST(?:NAME|FILE|S)?|NODE(?:LIST|FILE|S)?|RANK|RDZV|SCRATCH)(?:_|$)"
-    r"|TE?MP(?:DIR)?$|^(?:SHLVL|OLDPWD|PWD|GPU_DEVICE_ORDINAL|ROCR_VISIBLE_DEVICES|ZE_AFFINITY_MASK)$"
+    r"""(?ix)
+      ^(?: SLURM | SRUN_ | SBATCH_ | PMIX?_ | OMPI_ | I_MPI_ | HYDRA_BOOT | PRTE_ | RDZV_
+         | SSH_ | XDG_ | DBUS_ | KRB5 | _ )
+    | (?:^|_) (?: ADDR | IP | PORT | HOST | HOSTNAMES? | HOSTFILE | NODELIST | TMPDIR ) $
+    | ^(?: (?:LOCAL_|NODE_|GROUP_)?RANK | (?:HEAD|MASTER)_NODE | TE?MP | SHLVL | (?:OLD)?PWD
+         | GPU_DEVICE_ORDINAL | ROCR_VISIBLE_DEVICES | ZE_AFFINITY_MASK ) $
+    """
 )
 _running_jobs = Claims("jobs of a scheduler")
 

@@ -5,6 +5,7 @@ Asking CUDA about captures would see the caller's stream only, and could open a 
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ _capturing: list[Actions] = []
 
 
 def install(torch: Any) -> None:
-    wrap(torch.cuda.CUDAGraph, "capture_begin", _begin_capture)
+    wrap(torch.cuda.CUDAGraph, "capture_begin", _begin_capture, _undo_if_refused)
     wrap(torch.cuda.CUDAGraph, "capture_end", lambda args, kwargs: True, _end_capture)
     wrap(torch.cuda.CUDAGraph, "replay", _begin_replay, _end_replay)
 
@@ -35,10 +36,17 @@ def now_or_at_each_replay(action: Callable[[], object]) -> None:
         action()
 
 
-def _begin_capture(args: Arguments, kwargs: Keywords) -> None:
+def _begin_capture(args: Arguments, kwargs: Keywords) -> tuple[BaseException | None]:
     device_clock.captures += 1
     _capturing.append([])
     _at_replay[args[0]] = _capturing[-1]
+    return (sys.exc_info()[1],)
+
+
+def _undo_if_refused(handled_before: tuple[BaseException | None]) -> None:
+    """A capture that fails to begin is never ended, and the job may go on without it."""
+    if sys.exc_info()[1] is not handled_before[0]:
+        _end_capture(None)
 
 
 def _end_capture(token: object) -> None:

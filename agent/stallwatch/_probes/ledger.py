@@ -145,7 +145,8 @@ class Ledger:
             for index, replica in self._replicas.items():
                 self._rows.add("replicas", at, replica, step=end.step, lane=f"{{rank}}/{index}")
             self._learn("step", step_ms / 1000)
-            self._recent_steps_s.append(step_ms / 1000)
+            if self._step:
+                self._recent_steps_s.append(step_ms / 1000)
         self._begun, self._step = True, end.step
         self._tallies.clear()
         self._replicas.clear()

@@ -38,11 +38,9 @@ class DeviceLook:
 
 
 class DeviceWatch:
-    def __init__(self, watched_after_s: float) -> None:
-        """``watched_after_s``: how soon the first look follows the start of a plain stall."""
+    def __init__(self) -> None:
         self.seen = DeviceLook()
         self.progressed_at = 0.0
-        self._watched_after_s = watched_after_s
         self._asked_at: float | None = None
         self._thread: threading.Thread | None = None
         self._answer = DeviceLook()
@@ -63,10 +61,7 @@ class DeviceWatch:
         return self.seen.has_answer and self.seen is not before
 
     def _take(self, answer: DeviceLook, now: float) -> None:
-        if not self.seen.has_answer and answer.phase is not None:
-            # After a long step's usual wait, the device may have got here only just now.
-            self.progressed_at = now - self._watched_after_s
-        elif self.seen.has_answer and answer.position != self.seen.position:
+        if self.seen.has_answer and answer.position != self.seen.position:
             self.progressed_at = now
         self.seen = answer
 

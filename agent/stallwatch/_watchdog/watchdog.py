@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from stallwatch import _limits as limits
 from stallwatch import _phases as phases
 from stallwatch import _wire as wire
@@ -30,8 +32,9 @@ class Watchdog:
         self.group_timeout_s: float | None = None
         self._life: LifeSigns | None = None
         self._alive_at = self._checked_at = self._looked_at = 0.0
+        self._resumed_at = -math.inf
         self._in_debugger = self._idle = False
-        self._device = DeviceWatch(watched_after_s=self._glance_s + 1.5)
+        self._device = DeviceWatch()
         self._looked_for: float | None = None  # a silence is known by the time it began
         self._printed_for: float | None = None
 
@@ -43,7 +46,10 @@ class Watchdog:
         """Look for signs of life. Returns a close look when it is news."""
         if now - self._checked_at > ASLEEP_S:
             self._alive_at = now
+            self._resumed_at = now if self._checked_at else -math.inf
         self._checked_at = now
+        if self._life is None:  # a time in which nobody looked for signs of life is no silence
+            self._alive_at = max(self._alive_at, now - 2 * self._glance_s)
         if not self._is_overdue(now):
             self._life, self._in_debugger, self._idle = None, False, False
             self._device.update(None, now)
@@ -119,6 +125,7 @@ class Watchdog:
             group_timeout_s=self.group_timeout_s,
             in_debugger=self._in_debugger,
             idle=self._idle,
+            has_just_resumed=now - self._resumed_at < ASLEEP_S,
             batches=timeline.batches,
             forwards=timeline.forwards,
             backwards=timeline.backwards,

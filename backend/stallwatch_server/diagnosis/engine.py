@@ -8,7 +8,7 @@ from stallwatch_server.diagnosis.absorption import absorbs
 from stallwatch_server.diagnosis.recent_steps import step_s
 from stallwatch_server.diagnosis.rule import Rule, Verdict
 from stallwatch_server.diagnosis.rules import RULES
-from stallwatch_server.diagnosis.run_state import is_over, outcome
+from stallwatch_server.diagnosis.run_state import final_state, is_over, outcome
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.diagnosis.tracking import Change, end_quietly, track
 from stallwatch_server.finding import Finding
@@ -68,7 +68,7 @@ def _ends_with_attempt(finding: Finding, snapshot: Snapshot) -> bool:
     """What explains a bad end stays open, and so does what is still wrong afterwards."""
     if finding.kind == "hang":
         ranks = snapshot.ranks
-        complete = len(ranks) == snapshot.world_size > 0
+        complete = len(ranks) == snapshot.world_size > 0 and final_state(snapshot) != "failed"
         return complete and all(rank.has_ended and outcome(rank) == "finished" for rank in ranks)
     return finding.kind == "pause" or any(
         rule.while_training and rule.name == finding.rule for rule in RULES

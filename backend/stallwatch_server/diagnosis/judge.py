@@ -51,6 +51,7 @@ class _Judgement:
     out_of_contact: bool | None = None  # None while it is too early to tell
     changes: list[tuple[int | None, Change]] = field(default_factory=list)
     hangs: list[_Hang] = field(default_factory=list)
+    named_launchers: set[str] = field(default_factory=set)  # by the ranks that they started
     settled_attempts: list[int] = field(default_factory=list)
     settled: bool = False
 
@@ -139,7 +140,7 @@ class Judge:
             judgement.changes += [(key, _if_escalated(c, still_open)) for c in changes]
             over = is_over(snapshot, now, self._thresholds)
             hang = None if over else _open_hang(still_open, changes)
-            _address_hangs(judgement.hangs, snapshot, key, hang)
+            _address_hangs(judgement, snapshot, key, hang)
             last_word_at = max((rank.heard_at for rank in snapshot.ranks), default=0)
             if over and key and now - last_word_at > SETTLE_S:
                 judgement.settled_attempts.append(key)
@@ -211,19 +212,20 @@ def _open_hang(before: list[Finding], changes: list[Change]) -> Finding | None:
 
 
 def _address_hangs(
-    hangs: list[_Hang], snapshot: Snapshot, attempt_key: int | None, hang: Finding | None
+    judgement: _Judgement, snapshot: Snapshot, attempt_key: int | None, hang: Finding | None
 ) -> None:
     """Called for each attempt in turn. A launcher hears only of the latest that it started."""
-    if not hangs and hang is None:
-        return
-    launcher_ids = {rank.facts.launcher_id for rank in snapshot.ranks if rank.facts.launcher_id}
+    named = {rank.facts.launcher_id for rank in snapshot.ranks}
+    launcher_ids = {launcher.id for launcher in snapshot.launchers if launcher.id in named}
+    judgement.named_launchers |= launcher_ids
     if not launcher_ids:  # an older agent does not say
         started_at = max((rank.started_at for rank in snapshot.ranks), default=0)
         launcher_ids = {p.id for p in snapshot.launchers if p.started_at <= started_at}
-    for earlier in hangs:
+        launcher_ids -= judgement.named_launchers
+    for earlier in judgement.hangs:
         earlier.launcher_ids = sorted(set(earlier.launcher_ids) - launcher_ids)
     if hang is not None and attempt_key is not None:
-        hangs.append(_Hang(hang.id, _summary(hang), attempt_key, sorted(launcher_ids)))
+        judgement.hangs.append(_Hang(hang.id, _summary(hang), attempt_key, sorted(launcher_ids)))
 
 
 def _summary(hang: Finding) -> str:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from stallwatch import _phases as phases
 from stallwatch._errors.failure import Failure
+from stallwatch._frames import phase_of
 from stallwatch._wire import Collective, Group
 from stallwatch_server.diagnosis.rules import hang
 from stallwatch_server.diagnosis.rules.crash_deaths import Death
@@ -103,7 +105,11 @@ def _behind_abort(snapshot: Snapshot, now: float) -> Diagnosis | None:
     calls = []
     for rank in snapshot.ranks:
         words = (word.last_call for word in (rank.ending, rank.testimony) if word)
-        calls.append((rank.rank, Group("0"), next(filter(None, words), _ELSEWHERE)))
+        call = next(filter(None, words), _ELSEWHERE)
+        aborted = rank.testimony if rank.testimony and rank.testimony.signal == "SIGABRT" else None
+        if aborted and call is _ELSEWHERE and phase_of(aborted.threads) != phases.BACKWARD:
+            return None  # the sizes differed in a call that is not noted, as on a subgroup
+        calls.append((rank.rank, Group("0"), call))
     scene = _scene(snapshot, [dataclasses.replace(r, stall=None) for r in snapshot.ranks], now)
     sides = sides_of(scene, calls)
     known = [side for side in sides if side.collective is not _ELSEWHERE]

@@ -27,7 +27,9 @@ def explain(scene: Scene) -> Diagnosis | None:
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     scene = Scene(snapshot, now, thresholds)
-    all_accounted_for = not scene.unheard and all(outcome(p) == "finished" for p in scene.ended)
+    # Handlers may turn the signal of --on-hang kill into a clean exit, so the launchers count too.
+    ended = [*scene.ended, *(launcher for launcher in snapshot.launchers if launcher.has_ended)]
+    all_accounted_for = not scene.unheard and all(outcome(p) == "finished" for p in ended)
     if not scene.heard:
         return [] if snapshot.superseded or all_accounted_for else None
     if all(process.condition == "stopped" for process in scene.heard):

@@ -193,7 +193,7 @@ def _all_agree(scene: Scene, oldest: list[Call]) -> bool:
             agrees = is_sized or own.operation == "barrier"
         elif own.peer is not None and call[1].backend == "nccl":  # gloo's tags may differ
             other = scene.records.counterpart(call, scene.records.oldest(own.peer))
-            agrees = other is None or (other.elements, other.dtype) == (own.elements, own.dtype)
+            agrees = bool(other and (other.elements, other.dtype) == (own.elements, own.dtype))
         else:
             agrees = False
         if not agrees:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from stallwatch import _limits as limits
 from stallwatch._frames import stuck_frame
 from stallwatch_server.diagnosis.rules.hang.evidence import describe, ranks_of
@@ -17,21 +19,22 @@ def pauses(scene: Scene) -> list[Diagnosis]:
         return []
     first = paused[0]
     status = first.status
-    # With nobody waiting, a worker that keeps running forwards (to evaluate, say) may take its
+    # With no timeout running, a worker that keeps running forwards (to evaluate, say) may take its
     # time.
-    held_s = scene.waited_s if scene.waiting else status.phase_s
-    cap_s = scene.cap_s if scene.waiting else limits.cap_s(status)
+    holds_up = math.isfinite(scene.cap_s)
+    held_s = scene.waited_s if holds_up else status.phase_s
+    cap_s = scene.cap_s if holds_up else limits.cap_s(status)
     # One that has fallen silent is about to be called hung, which says more.
-    is_at_work = status.in_debugger or status.label_limit_s or status.quiet_s < scene.base_s / 2
+    is_at_work = status.in_debugger or status.label_limit_s or scene.shows_life(first)
     too_long = bool(is_at_work) and held_s >= max(cap_s, status.label_limit_s or 0)
     doing = "paused"
     if status.in_debugger:
         doing = "in a debugger"
-    elif status.label or status.quiet_s < scene.base_s / 2:
+    elif status.label or scene.shows_life(first):
         doing = f"busy with “{status.label}”" if status.label else "busy"
     who = with_verb("rank", ranks_of(paused), "is", "are")
     advice = "Nothing to do if this is a checkpoint, an evaluation or the like."
-    if too_long and scene.waiting:
+    if too_long and holds_up:
         advice = (
             "The waiting ranks will hit the process group's timeout. If this work is meant to take "
             "so long, raise `timeout` in `init_process_group`."

@@ -72,9 +72,9 @@ class Scene:
 
     @cached_property
     def cap_s(self) -> float:
-        """Half the shortest timeout that is running; there is none while nobody waits."""
+        """Half the shortest timeout that is running; infinite if nobody waits in a collective."""
         caps = [w.group.timeout_s / 2 for w in self.waits if w.group and w.group.timeout_s]
-        caps = caps or [limits.cap_s(process.status) for process in self.waiting]
+        caps = caps or [limits.cap_s(p.status) for p in self.waiting if not is_leaving(p)]
         return max(min(caps, default=float("inf")), self.base_s)
 
     @property
@@ -97,9 +97,12 @@ class Scene:
         ranks = self.snapshot.ranks if self.snapshot.world_size > 1 else ()
         return any(rank.status.group_timeout_s and rank.facts.gpu_uuids for rank in ranks)
 
+    def shows_life(self, process: Process) -> bool:
+        return not process.condition and process.status.quiet_s < self.base_s / 2
+
     def may_wait_unseen(self, process: Process) -> bool:
-        """Unless its GPU is idle, or it has a record of its collectives that is complete."""
-        if not self.on_nccl:
+        """Unless it shows life, its GPU is idle, or its record of collectives is complete."""
+        if not self.on_nccl or self.shows_life(process):
             return False
         stall = current_stall(process)
         if stall is None:
@@ -157,6 +160,7 @@ class Scene:
             p
             for p in others
             if self.on_nccl
+            and not self.shows_life(p)
             and (self.may_wait_unseen(p) if p.condition == "frozen" else p.status.device_phase)
         ]
         ranks = {process.rank for process in blocked}

@@ -70,8 +70,17 @@ def _is_overdue(scene: Scene, process: Process) -> bool:
     phase = phase_of(process.testimony.threads) or phases.OTHER
     status = msgspec.structs.replace(process.status, phase=phase, device_phase=None)
     if process.condition == "stopped":
-        return process.testimony.for_s >= scene.base_s
+        for_s = process.testimony.for_s
+        return for_s >= scene.base_s and any(_runs(scene, peer, for_s) for peer in scene.heard)
     return scene.is_past_limit(status, process.testimony.for_s)
+
+
+def _runs(scene: Scene, process: Process, stopped_s: float) -> bool:
+    """When a whole job is suspended or resumed, its ranks' news does not arrive all at once."""
+    if process.condition:
+        return process.condition != "stopped"
+    is_current = scene.now - process.received_at["status"] < stopped_s / 3
+    return is_current and not process.status.has_just_resumed
 
 
 def stuck(scene: Scene) -> Diagnosis | None:
