@@ -9,6 +9,7 @@ import numpy as np
 from stallwatch_server.diagnosis.robust import Floats
 
 Columns = dict[str, Floats]
+LONGEST_BURST_S = 8
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,10 @@ def _add_bursts(work: Columns, exchange: Floats, random: np.random.Generator) ->
     ends = np.cumsum(_step_ms(work, exchange)) / 1000
     for from_s in random.uniform(0, ends[-1], random.poisson(ends[-1] / 300)):
         factor = random.uniform(1.1, 1.6)
-        first, last = np.searchsorted(ends, [from_s, from_s + random.uniform(1, 8) / factor])
+        length_s = random.uniform(1, LONGEST_BURST_S) / factor
+        first, last = np.searchsorted(ends, [from_s, from_s + length_s])
+        if (step_s := ends[-1] / len(ends)) > LONGEST_BURST_S:  # it covers a part of one step
+            factor, last = 1 + (factor - 1) * length_s / step_s, first
         work["compute"][random.integers(len(work["compute"])), first : max(last, first + 1)] *= (
             factor
         )

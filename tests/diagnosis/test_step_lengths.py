@@ -65,3 +65,10 @@ def test_memory_that_fills_through_each_long_step_is_no_leak(leak_mib_per_s, exp
 
     scene.gpus(memory_used_mib=used).series("gpu_process", ["GPU-0/100"], memory_mib=used)
     assert scene.summary("gpu", every_s=13) == expected
+
+
+@pytest.mark.parametrize(("every_s", "expected"), [(200, ["memory/near_limit 0"]), (900, [])])
+def test_the_allocator_must_retry_in_most_long_steps(every_s, expected):
+    scene = Scene(workers=1, compute_ms=180_000, seconds=5000).gpus()
+    scene.series("allocator", ["0/0"], retries_total=lambda second: second // every_s)
+    assert scene.summary("gpu", every_s=50) == expected

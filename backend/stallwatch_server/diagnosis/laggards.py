@@ -18,6 +18,7 @@ DUE_S = 17.0  # of long steps, fewer must do: a verdict is due in 20 s, or else 
 MIN_EXCESS_MS = 2.0  # less is the scheduler's doing
 STANDARD_ERRORS = 6.0  # a thousand ranks are tested all day long
 _LONGER_LOOKS = (1, 4, 16)  # for noisy steps
+_JITTERS = 2.5  # four steps in a row are this far out once in a billion
 _FLEET = 16  # from this many workers on, their natural spread is known
 
 
@@ -76,7 +77,12 @@ def _compare(
         one_deviation = level[order[middle]] - level[order[len(order) // 6]]
         limit_ms = max(limit_ms, min(4 * float(one_deviation), 3 * limit_ms))
     slow = np.flatnonzero(level >= limit_ms)
-    if len(slow):
+    if len(slow) and count < MIN_STEPS:
+        # Too few for statistics, so each step has to show it; of eight or more, all but one.
+        least = np.sort((work - normal)[slow])[:, count // 8]
+        jitter_ms = _jitter_ms(all_steps, work_ms, peers)
+        slow = slow[least >= max(2 * limit_ms, _JITTERS * jitter_ms)]
+    elif len(slow):
         usual_noise = _noise_ms(all_steps, count, work_ms, peers)
         error = np.maximum(excess[slow].std(axis=1), usual_noise) / math.sqrt(count)
         # The more workers there are, the further the slowest of them strays by chance.
@@ -91,12 +97,7 @@ def _compare(
         floors = np.sort(work)[:, count // (8 if math.isfinite(luck) else 20)]
         always = floors[slow] - floors[peers].mean() >= np.maximum(level[slow] / 2, MIN_EXCESS_MS)
         clear &= always | (level[slow] > luck * normal_ms)
-        if count < MIN_STEPS:  # too few for statistics, so each one has to show it
-            each = (work - normal)[slow]
-            clear &= each.min(axis=1) >= np.maximum(limit_ms, level[slow] / 2)
-        else:
-            clear &= _lasts(excess[slow], usual_noise, steps.span_s)
-        slow = slow[clear]
+        slow = slow[clear & _lasts(excess[slow], usual_noise, steps.span_s)]
     if len(slow):
         slow = slow[level[slow] >= level[slow].max() / 5]  # nobody waits for the rest
     in_doubt = bool(level.max() >= limit_ms / 2)
@@ -120,3 +121,10 @@ def _noise_ms(steps: Steps, count: int, work_ms: Floats, peers: Indices) -> floa
     work = steps.last(max(count, 128)).of(work_ms)
     changes = np.diff(robust.winsorized(work - work[peers].mean(axis=0)))
     return float(np.sort(changes.std(axis=1))[len(work) // 2]) / math.sqrt(2)
+
+
+def _jitter_ms(steps: Steps, work_ms: Floats, peers: Indices) -> float:
+    """The same without spikes, which do not come step after step."""
+    work = steps.last(128).of(work_ms)
+    changes = robust.median(np.abs(np.diff(work - work[peers].mean(axis=0))))
+    return 1.4826 * float(np.sort(changes)[len(work) // 2]) / math.sqrt(2)

@@ -11,13 +11,14 @@ from stallwatch_server.diagnosis.rule import Hold, Rule, Verdict
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.diagnosis.wording import numbered, sentence, suspect
 from stallwatch_server.finding import Diagnosis, Suspect
-from stallwatch_server.snapshot import TIME_SPAN_S, Snapshot
+from stallwatch_server.snapshot import TIME_SPAN_S, Snapshot, Window
 
 SPAN_S = 30
 # In this many different ten-second spans: a search for the batch size retries in one burst,
 # and among hundreds of ranks some will have three stray retries.
 MIN_RETRY_SPANS = 4
 FULL_SHARE = 0.95
+_LONG_STEPS = 8
 
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
@@ -26,20 +27,32 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     return [*_on_gpus(snapshot), *_on_hosts(snapshot, now)]
 
 
+def _recent_retries(snapshot: Snapshot) -> Window | None:
+    """There is a reading for each step, so of long steps only the history holds enough."""
+    pace_s, history = step_s(snapshot), snapshot.history.get("allocator")
+    if pace_s * (MIN_RETRY_SPANS + 1) <= TIME_SPAN_S:
+        return snapshot.windows.get("allocator")
+    if history is None or "retries_total" not in history.lows or len(history.x) <= MIN_RETRY_SPANS:
+        return None
+    recent = history.x >= min(history.x[-1] - _LONG_STEPS * pace_s, history.x[-1 - MIN_RETRY_SPANS])
+    totals = history.lows["retries_total"][:, recent]
+    return Window(history.lanes, history.x[recent], {"retries_total": totals})
+
+
 def _on_gpus(snapshot: Snapshot) -> list[Diagnosis | Hold]:
-    window = snapshot.windows.get("allocator")
-    if window is None:
+    if (window := _recent_retries(snapshot)) is None or not len(window.x):
         return []
-    totals = window.column("retries_total")
+    totals, span_s = window.column("retries_total"), float(window.x[-1] - window.x[0])
     retries = np.fmax.reduce(totals, axis=1) - np.fmin.reduce(totals, axis=1)
+    pace_s = step_s(snapshot)
+    # Over a long time stray retries add up, so there most steps must have one.
+    least = span_s / pace_s * 0.75 if span_s > TIME_SPAN_S else 0
     suspects, lanes = [], {}
-    # There is a reading for each step, and the window holds few long ones.
-    needed = min(MIN_RETRY_SPANS, max(int(TIME_SPAN_S / max(step_s(snapshot), 1)) - 1, 1))
-    for row in np.flatnonzero(retries > 0).tolist():
+    for row in np.flatnonzero(retries > least).tolist():
         rose_at = window.x[1:][np.diff(np.fmax.accumulate(totals[row])) > 0]
         rank, lane = worker_of(snapshot, window.lanes[row])[0], window.lanes[row]
-        still = len(rose_at) and rose_at[-1] >= window.x[-1] - SPAN_S / 2
-        if rank and still and len(np.unique(rose_at // 10)) >= needed:
+        still = len(rose_at) and rose_at[-1] >= window.x[-1] - max(SPAN_S / 2, pace_s)
+        if rank and still and len(np.unique(rose_at // 10)) >= MIN_RETRY_SPANS:
             uuid = gpu_use.gpu_of_allocator(snapshot, lane)
             suspects.append(
                 gpu_use.gpu_suspect(snapshot, uuid) if uuid else suspect(snapshot, rank)
@@ -62,7 +75,7 @@ def _on_gpus(snapshot: Snapshot) -> list[Diagnosis | Hold]:
             "ALLOC_CONF=expandable_segments:True, lower the batch size, or checkpoint activations.",
             evidence={
                 "retries": lanes[worst][0],
-                "observed_s": len(window.x),
+                "observed_s": round(span_s) + 1,
                 **{name: round(mib) for name, mib in sizes.items() if mib is not None},
             },
             suspects=suspects,

@@ -78,16 +78,18 @@ def _range(values: Floats) -> Floats:
 
 
 def _without_spare_cache(held: dict[str, float], caches: dict[str, _Cache]) -> dict[str, float]:
-    """A step's activations come from the cache, so all GPUs need as much as the smallest.
+    """A step's activations come from the cache, so a usual one counts as in use.
 
     A larger one is left over from some earlier moment, unless that GPU's steps allocate more.
     """
     if not held.keys() <= caches.keys():
         return held
-    least = _Cache(*np.min([caches[uuid] for uuid in held], axis=0))
+    usual = _Cache(*np.sort([caches[uuid] for uuid in held], axis=0)[(len(held) - 1) // 2])
 
     def spare_mib(cache: _Cache) -> float:
-        needed_mib = least.mib + cache.allocated_each_step_mib - least.allocated_each_step_mib
+        needed_mib = usual.mib + max(
+            cache.allocated_each_step_mib - usual.allocated_each_step_mib, 0
+        )
         return max(cache.mib - needed_mib, 0.0)
 
     return {uuid: max(float(mib - spare_mib(caches[uuid])), 1.0) for uuid, mib in held.items()}
