@@ -14,6 +14,7 @@ const STALE_S = 8;
 const LONG_PHASE_S = 3; // a shorter stay is only where the last glance happened to fall
 const ACTIVITIES = new Map([
   ["other", "Between phases"],
+  ["graph", "In a CUDA graph"],
   ["wait", "Waiting"],
   ["data", "Loading data"],
   ["joining", "Joining"],

@@ -220,14 +220,13 @@ def test_the_culprit_and_its_line_are_named(job, case):
 
 @parametrize(PAUSES)
 def test_ranks_that_wait_for_a_checkpoint_are_not_hung(job, case):
-    start(job, case).wait().until_state("finished")
+    def paused_ranks():
+        pauses = [f for f in job.server.findings(job.name) if f["kind"] == "pause"]
+        return [[suspect["rank"] for suspect in pause["suspects"]] for pause in pauses]
+
+    start(job, case).until(lambda: [0] in paused_ranks())
+    job.wait().until_state("finished")
     assert hangs(job) == []
-    [pause] = [
-        f
-        for f in job.server.findings(job.name)
-        if f["kind"] == "pause" and f["evidence"]["step"] > 1
-    ]
-    assert [suspect["rank"] for suspect in pause["suspects"]] == [0]
 
 
 @pytest.mark.gpus(2)

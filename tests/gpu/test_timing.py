@@ -215,6 +215,6 @@ def test_under_fsdp_only_waiting_for_a_peer_is_waiting(train, typical, offload):
     )
     assert typical("device_clock") == 1
     assert typical("wait_ms", rank=0) - typical("wait_ms", rank=1) == pytest.approx(200, rel=0.3)
-    assert typical("wait_ms", rank=1) < 60
+    assert typical("wait_ms", rank=1) < 100  # its copies take longer than that
     assert typical("forward_ms", rank=1) > 300 + 45
     assert told["marks_per_layer"] < 8

@@ -378,6 +378,14 @@ def test_a_pause_becomes_a_warning_at_half_the_groups_timeout():
     ]
 
 
+def test_a_call_that_the_host_has_left_has_no_line_until_its_own_is_known():
+    group = issued("broadcast")
+    group.recent[-1].call_site = None
+    for left in ({"device_phase": "wait"}, {"phase": "wait", "frames": [CALL, DESTROY]}):
+        [hang] = verdict([waiter(), waiter(), rank(group, **left)])
+        assert ([suspect.rank for suspect in hang.suspects], hang.location) == ([2], None)
+
+
 def test_a_mismatch_among_many_shows_the_call_and_not_where_the_host_waits():
     [hang] = verdict([waiter()] * 1023 + [rank(issued("broadcast"), step=49)])
     assert hang.title == "Rank 1023 is in broadcast while ranks 0-1022 are in all_reduce"

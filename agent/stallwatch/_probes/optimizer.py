@@ -94,22 +94,23 @@ class _OptimizerProbe:
         timeline.in_closure = False
         # A scaler calls a fused optimizer even after an overflow, and leaves the skipping to it.
         overflow = getattr(optimizer, "found_inf", None) if self._under_scaler else None
-        if device_clock.captures:
-            timeline.switch(self._previous)
-            alive = weakref.ref(optimizer)
-            now_or_at_each_replay(lambda: self._take_turn(alive(), timeline.phase))
-        elif getattr(overflow, "is_cuda", False):
+        if getattr(overflow, "is_cuda", False):
             self._count_on_device(overflow)
         elif overflow:
             timeline.switch(self._previous)
             return
         self._updates += 1
-        if not device_clock.captures:
+        if device_clock.captures:
+            timeline.switch(self._previous)
+            alive = weakref.ref(optimizer)
+            now_or_at_each_replay(lambda: self._take_turn(alive(), timeline.phase))
+        else:
             self._take_turn(optimizer, self._previous)
 
     def _count_on_device(self, overflow: Any) -> None:
         """Knowing now would take a wait for the GPU, so the step counts, and its row says so."""
-        if device_clock.times(sys.modules["torch"].cuda.current_stream(overflow.device)):
+        cuda = sys.modules["torch"].cuda
+        if device_clock.times(cuda.current_stream(overflow.device)):  # never during a capture
             skipped = overflow.to("cpu", non_blocking=True)
             timeline.switch(timeline.phase, Tally("skipped_steps", skipped))
 

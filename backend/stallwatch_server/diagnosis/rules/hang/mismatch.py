@@ -13,7 +13,7 @@ from stallwatch._frames import stuck_frame
 from stallwatch._wire import Collective, Frame, Group
 from stallwatch_server.diagnosis.rules.hang.evidence import hang, ranks_of
 from stallwatch_server.diagnosis.rules.hang.hidden import hidden_exception
-from stallwatch_server.diagnosis.rules.hang.scene import Scene, blocked_s, threads_of
+from stallwatch_server.diagnosis.rules.hang.scene import Scene, blocked_s, is_leaving, threads_of
 from stallwatch_server.diagnosis.rules.hang.waits import Call
 from stallwatch_server.diagnosis.wording import listed, numbered, with_verb
 from stallwatch_server.finding import Diagnosis, Location
@@ -54,6 +54,8 @@ class Side:
         """Where a host that has run ahead stands now says nothing about the call."""
         process = self.processes[0]
         is_there = process.status.phase in phases.WAITING or not process.status.device_phase
+        if is_leaving(process):
+            is_there = self.collective.operation == "destroy_process_group"
         return self.collective.call_site or (stuck_frame(threads_of(process)) if is_there else None)
 
 
