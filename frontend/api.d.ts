@@ -222,9 +222,12 @@ export interface Finding {
   location: Location | null;
   id: string;
   state: "open" | "resolved";
+  began_at: number | null;
   opened_at: number;
   resolved_at: number | null;
+  closed_as: ("recovered" | "explained" | "finished" | "failed" | "stopped" | "killed" | "restarted") | null;
   acknowledged_at: number | null;
+  acknowledged_by: string | null;
   muted: boolean;
 }
 export interface Suspect {
@@ -356,9 +359,12 @@ export interface ListedFinding {
   location: Location | null;
   id: string;
   state: "open" | "resolved";
+  began_at: number | null;
   opened_at: number;
   resolved_at: number | null;
+  closed_as: ("recovered" | "explained" | "finished" | "failed" | "stopped" | "killed" | "restarted") | null;
   acknowledged_at: number | null;
+  acknowledged_by: string | null;
   muted: boolean;
   attempt: number;
   current: boolean;
@@ -451,9 +457,12 @@ export interface RunFinding {
   location: Location | null;
   id: string;
   state: "open" | "resolved";
+  began_at: number | null;
   opened_at: number;
   resolved_at: number | null;
+  closed_as: ("recovered" | "explained" | "finished" | "failed" | "stopped" | "killed" | "restarted") | null;
   acknowledged_at: number | null;
+  acknowledged_by: string | null;
   muted: boolean;
   attempt: number;
   current: boolean;

@@ -12,7 +12,7 @@ from stallwatch_server.alerts import dispatcher
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.settings import Route, Settings
-from stallwatch_server.store.records import alerts, findings, runs
+from stallwatch_server.store.records import alerts, findings, runs, telling
 from support.agents import agent, hello
 from support.basics import free_port, wait_for
 from support.manual import examples
@@ -77,8 +77,8 @@ def test_an_alert_that_awaits_a_profile_goes_out_later_and_has_the_line(post):
         kind="straggler", cause="host", severity="warning", title="t", advice="", id="a"
     )
     key = post.store.write(findings.save, run_key, None, finding)
-    post.store.write(alerts.queue, run_key, key, "opened", post.now, True)
-    post.wait(alerts.HOLD_S - 1)
+    post.store.write(telling.queue, run_key, key, "opened", post.now, True)
+    post.wait(telling.HOLD_S - 1)
     assert not slack.messages
     located = dataclasses.replace(finding, location=Location("train.py", 17, "upload"))
     post.store.write(findings.save, run_key, None, located)

@@ -9,7 +9,7 @@ from stallwatch_server.store.database import Database
 from stallwatch_server.store.ingest.batches import Delivery
 from stallwatch_server.store.ingest.packed_batch import pack_batch
 from stallwatch_server.store.ingest.registration import register
-from stallwatch_server.store.records import alerts, findings, runs
+from stallwatch_server.store.records import findings, runs, telling
 from stallwatch_server.store.series import rollups
 from stallwatch_server.store.series.catalog import find_series
 from stallwatch_server.store.team import tokens
@@ -75,7 +75,7 @@ class Store:
         run_key = self.run(run_id).key
         finding_key = self.write(findings.save, run_key, None, finding)
         if event is not None:
-            self.write(alerts.queue, run_key, finding_key, event, at)
+            self.write(telling.queue, run_key, finding_key, event, at)
         return finding.id
 
     def token(self, role, *projects):

@@ -26,6 +26,10 @@ Cause = Literal[
     "throttled", "small_shm", "pinned_loader", "non_finite_loss",
     "unsynced_gradients", "same_order", "same_batches",
 ]
+# How an incident came to its end. Only `recovered` says that the fault went away by itself.
+Closing = Literal[
+    "recovered", "explained", "finished", "failed", "stopped", "killed", "restarted",
+]
 # fmt: on
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # rising
@@ -73,10 +77,13 @@ class Finding:
     id: str = ""
     rule: str = field(default="", metadata=_PRIVATE)
     state: Literal["open", "resolved"] = "open"
+    began_at: float | None = None  # the fault itself, some time before it was found
     opened_at: float = 0.0
     confirmed_at: float = field(default=0.0, metadata=_PRIVATE)  # when its rule last saw it
     resolved_at: float | None = None
+    closed_as: Closing | None = field(default=None, metadata=_GROWING)
     acknowledged_at: float | None = None
+    acknowledged_by: str | None = None  # a token's name, on a server that asks for one
     muted: bool = False
 
     def as_json(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from stallwatch_server.alerts.sending import Outcome, send
 from stallwatch_server.clock import now as steady_now
 from stallwatch_server.settings import Route
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.records import alerts
+from stallwatch_server.store.records import alerts, telling
 from stallwatch_server.store.records.alerts import Alert
 from stallwatch_server.store.records.endings import ending_of
 from stallwatch_server.store.writer import Writer
@@ -48,9 +48,9 @@ class Dispatcher:
 
         now = self._clock()
         with self._database.read() as connection:
-            needed = alerts.need_routing(connection, now)
+            needed = telling.need_routing(connection, now)
         if needed:
-            self._writer.submit(lambda c: alerts.route(c, wanted_by, now)).result()
+            self._writer.submit(lambda c: telling.route(c, wanted_by, now)).result()
 
     def deliver(self, route: Route) -> None:
         """Sends the next message, if the destination is free. Its alerts keep their order."""

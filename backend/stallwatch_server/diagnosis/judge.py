@@ -21,7 +21,7 @@ from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.snapshot import Question, Snapshot
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.records import alerts, findings, requests, runs
+from stallwatch_server.store.records import alerts, findings, requests, runs, telling
 from stallwatch_server.store.records.runs import Attempt, Run
 from stallwatch_server.store.records.snapshots import load_launchers, load_snapshot
 from stallwatch_server.store.team.presence import Presence
@@ -193,16 +193,16 @@ class Judge:
                 key = findings.save(connection, run.key, attempt_key, change.finding)
                 if change.alert:
                     awaits_line = change.question is not None and change.alert == "opened"
-                    alerts.queue(connection, run.key, key, change.alert, now, held=awaits_line)
+                    telling.queue(connection, run.key, key, change.alert, now, held=awaits_line)
             if judgement.question is not None:
                 requests.make(connection, run.key, *judgement.question, now)
             silent = judgement.out_of_contact
             if silent is not None and runs.set_silence_reported(connection, run.key, silent):
                 event = alerts.NO_CONTACT if silent else alerts.BACK_IN_CONTACT
-                alerts.queue(connection, run.key, None, event, now)
+                telling.queue(connection, run.key, None, event, now)
             # Only once it has settled are its last rows and its cause of death in.
             if judgement.settled and judgement.state in ENDED:
-                alerts.queue_end(connection, run.key, judgement.state, now)
+                telling.queue_end(connection, run.key, judgement.state, now)
             runs.set_verdict(connection, run, judgement.state, verdict)
             # A rule that failed and is no longer applied, as after the end, has not recovered.
             failing = set(run.failing_rules) - judgement.sound_rules | judgement.failed_rules

@@ -261,7 +261,10 @@ findings = sa.Table(
     sa.Column("opened_at", sa.Double, nullable=False),
     sa.Column("confirmed_at", sa.Double, nullable=False),  # when its rule last saw it
     sa.Column("resolved_at", sa.Double),
+    sa.Column("began_at", sa.Double),
+    sa.Column("closed_as", sa.Text),
     sa.Column("acknowledged_at", sa.Double),
+    sa.Column("acknowledged_by", sa.Text),
     _flag("muted"),
     sa.Index(None, "run_key", "state"),
     sqlite_autoincrement=True,

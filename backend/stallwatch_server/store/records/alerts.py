@@ -1,26 +1,25 @@
-"""The outbox of alerts."""
+"""The outbox of alerts, once they are addressed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from stallwatch._core.findings import Finding, Severity
-from stallwatch_server.run_states import ENDED, RunState
+from stallwatch_server.run_states import ENDED
 from stallwatch_server.store.database import upsert
 from stallwatch_server.store.records.endings import Ending
 from stallwatch_server.store.records.findings import finding_by_key
 from stallwatch_server.store.records.runs import Run, in_projects, run_by_key
-from stallwatch_server.store.schema import alerts, destinations, findings, processes, runs
+from stallwatch_server.store.schema import alerts, destinations, findings, runs
 
 NO_CONTACT, BACK_IN_CONTACT = "no_contact", "back_in_contact"
-_ALL_CLEARS = ("resolved", BACK_IN_CONTACT)
+ALL_CLEARS = ("resolved", BACK_IN_CONTACT)
 GIVE_UP_S = 6 * 3600.0
-HOLD_S = 8.0  # a profile takes about as long, unless steps are long
 _SHOW_FAILURES_S = 86_400.0
-_MAX_AT_ONCE = 500
+MAX_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Alert:
 
     @property
     def is_all_clear(self) -> bool:
-        return self.event in _ALL_CLEARS
+        return self.event in ALL_CLEARS
 
     @property
     def severity(self) -> Severity:
@@ -63,34 +62,7 @@ class Failure:
     error: str
 
 
-def queue(
-    connection: sa.Connection,
-    run_key: int,
-    finding_key: int | None,
-    event: str,
-    now: float,
-    held: bool = False,
-) -> None:
-    """``held`` keeps it back a little, so that the message has the line that a profile finds."""
-    about = {"run_key": run_key, "finding_key": finding_key, "event": event}
-    connection.execute(
-        alerts.insert().values(**about, state="held" if held else "new", created_at=now)
-    )
-
-
-def queue_end(connection: sa.Connection, run_key: int, state: RunState, now: float) -> None:
-    """Once, even if a late word has the run judged again. A run that is started anew ends anew."""
-    started_at = sa.select(sa.func.max(processes.c.origin_at)).where(processes.c.run_key == run_key)
-    is_told = sa.exists().where(
-        alerts.c.run_key == run_key,
-        alerts.c.event.in_(ENDED),
-        alerts.c.created_at >= started_at.scalar_subquery(),
-    )
-    if not connection.execute(sa.select(is_told)).scalar():
-        queue(connection, run_key, None, state, now)
-
-
-def _load(connection: sa.Connection, limit: int, *where: sa.ColumnElement[bool]) -> list[Alert]:
+def load(connection: sa.Connection, limit: int, *where: sa.ColumnElement[bool]) -> list[Alert]:
     loaded = []
     query = sa.select(alerts).where(*where).order_by(alerts.c.key).limit(limit)
     for row in connection.execute(query).all():
@@ -101,51 +73,8 @@ def _load(connection: sa.Connection, limit: int, *where: sa.ColumnElement[bool])
     return loaded
 
 
-def _overdue(now: float) -> sa.ColumnElement[bool]:
+def overdue(now: float) -> sa.ColumnElement[bool]:
     return (alerts.c.state == "waiting") & (alerts.c.created_at < now - GIVE_UP_S)
-
-
-def _unrouted(now: float) -> sa.ColumnElement[bool]:
-    has_waited = (alerts.c.state == "held") & (alerts.c.created_at <= now - HOLD_S)
-    return (alerts.c.state == "new") | has_waited
-
-
-def need_routing(connection: sa.Connection, now: float) -> bool:
-    query = sa.select(alerts.c.key).where(_unrouted(now) | _overdue(now))
-    return connection.execute(query.limit(1)).first() is not None
-
-
-def route(connection: sa.Connection, wanted_by: Callable[[Alert], set[str]], now: float) -> None:
-    """Addresses the new alerts, and gives up on those that have waited too long."""
-    for alert in _load(connection, _MAX_AT_ONCE, _unrouted(now)):
-        new = alerts.delete().where(alerts.c.key == alert.key).returning(alerts)
-        row = connection.execute(new).one()
-        told = set() if alert.is_end else _told(connection, row.run_key, row.finding_key)
-        # An all-clear goes to exactly those who heard the alarm, and nobody hears an alarm twice.
-        for name in sorted(told if alert.is_all_clear else wanted_by(alert) - told):
-            copy = {**row._asdict(), "destination": name, "state": "waiting"}
-            del copy["key"]
-            connection.execute(alerts.insert().values(copy))
-    error = sa.func.coalesce(alerts.c.error, "not delivered in time")
-    connection.execute(
-        alerts.update().where(_overdue(now)).values(state="failed", tried_at=now, error=error)
-    )
-
-
-def _told(connection: sa.Connection, run_key: int, finding_key: int | None) -> set[str]:
-    """The destinations whose latest word on this matter is an alarm."""
-    query = sa.select(alerts.c.destination, alerts.c.event, alerts.c.state).where(
-        alerts.c.run_key == run_key,
-        alerts.c.finding_key == finding_key,
-        alerts.c.destination.is_not(None),
-        alerts.c.event.not_in(ENDED),
-    )
-    latest = {row.destination: row for row in connection.execute(query.order_by(alerts.c.key))}
-    return {
-        name
-        for name, row in latest.items()
-        if row.event not in _ALL_CLEARS and row.state in ("waiting", "sent")
-    }
 
 
 def _waiting_for(destination: str) -> sa.ColumnElement[bool]:
@@ -162,7 +91,7 @@ def claim(connection: sa.Connection, destination: str, now: float, for_s: float)
     """What waits, oldest first. No other server sends there until ``release``, or for ``for_s``."""
     if not is_due(connection, destination, now):
         return []
-    waiting = _load(connection, _MAX_AT_ONCE, _waiting_for(destination))
+    waiting = load(connection, MAX_AT_ONCE, _waiting_for(destination))
     record(connection, [alert for alert in waiting if alert.is_muted], "muted", None, now)
     if waiting := [alert for alert in waiting if not alert.is_muted]:
         until = {"free_at": now + for_s}

@@ -14,7 +14,7 @@ from stallwatch_server.store.records.runs import in_projects
 from stallwatch_server.store.schema import findings, runs
 
 _MAX_ALARMS = 200
-_SET_BY_PEOPLE = ("acknowledged_at", "muted")
+_SET_BY_PEOPLE = ("acknowledged_at", "acknowledged_by", "muted")
 _OF_RUN = (
     sa.select(findings)
     .where(findings.c.run_key == sa.bindparam("key"))

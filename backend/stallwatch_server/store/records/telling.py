@@ -1,0 +1,83 @@
+"""Who is owed which word about an incident."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import sqlalchemy as sa
+
+from stallwatch_server.run_states import ENDED, RunState
+from stallwatch_server.store.records.alerts import ALL_CLEARS, MAX_AT_ONCE, Alert, load, overdue
+from stallwatch_server.store.schema import alerts, processes
+
+HOLD_S = 8.0  # a profile takes about as long, unless steps are long
+
+
+def queue(
+    connection: sa.Connection,
+    run_key: int,
+    finding_key: int | None,
+    event: str,
+    now: float,
+    held: bool = False,
+) -> None:
+    """``held`` keeps it back a little, so that the message has the line that a profile finds."""
+    about = {"run_key": run_key, "finding_key": finding_key, "event": event}
+    connection.execute(
+        alerts.insert().values(**about, state="held" if held else "new", created_at=now)
+    )
+
+
+def queue_end(connection: sa.Connection, run_key: int, state: RunState, now: float) -> None:
+    """Once, even if a late word has the run judged again. A run that is started anew ends anew."""
+    started_at = sa.select(sa.func.max(processes.c.origin_at)).where(processes.c.run_key == run_key)
+    is_told = sa.exists().where(
+        alerts.c.run_key == run_key,
+        alerts.c.event.in_(ENDED),
+        alerts.c.created_at >= started_at.scalar_subquery(),
+    )
+    if not connection.execute(sa.select(is_told)).scalar():
+        queue(connection, run_key, None, state, now)
+
+
+def _unrouted(now: float) -> sa.ColumnElement[bool]:
+    has_waited = (alerts.c.state == "held") & (alerts.c.created_at <= now - HOLD_S)
+    return (alerts.c.state == "new") | has_waited
+
+
+def need_routing(connection: sa.Connection, now: float) -> bool:
+    query = sa.select(alerts.c.key).where(_unrouted(now) | overdue(now))
+    return connection.execute(query.limit(1)).first() is not None
+
+
+def route(connection: sa.Connection, wanted_by: Callable[[Alert], set[str]], now: float) -> None:
+    """Addresses the new alerts, and gives up on those that have waited too long."""
+    for alert in load(connection, MAX_AT_ONCE, _unrouted(now)):
+        new = alerts.delete().where(alerts.c.key == alert.key).returning(alerts)
+        row = connection.execute(new).one()
+        told = set() if alert.is_end else _told(connection, row.run_key, row.finding_key)
+        # An all-clear goes to exactly those who heard the alarm, and nobody hears an alarm twice.
+        for name in sorted(told if alert.is_all_clear else wanted_by(alert) - told):
+            copy = {**row._asdict(), "destination": name, "state": "waiting"}
+            del copy["key"]
+            connection.execute(alerts.insert().values(copy))
+    error = sa.func.coalesce(alerts.c.error, "not delivered in time")
+    connection.execute(
+        alerts.update().where(overdue(now)).values(state="failed", tried_at=now, error=error)
+    )
+
+
+def _told(connection: sa.Connection, run_key: int, finding_key: int | None) -> set[str]:
+    """The destinations whose latest word on this matter is an alarm."""
+    query = sa.select(alerts.c.destination, alerts.c.event, alerts.c.state).where(
+        alerts.c.run_key == run_key,
+        alerts.c.finding_key == finding_key,
+        alerts.c.destination.is_not(None),
+        alerts.c.event.not_in(ENDED),
+    )
+    latest = {row.destination: row for row in connection.execute(query.order_by(alerts.c.key))}
+    return {
+        name
+        for name, row in latest.items()
+        if row.event not in ALL_CLEARS and row.state in ("waiting", "sent")
+    }
