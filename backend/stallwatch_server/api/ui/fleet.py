@@ -15,9 +15,10 @@ from stallwatch_server.api.replies import Fleet, FleetGpu, GpuFinding, GpuUser
 from stallwatch_server.api.ui.push import pushed
 from stallwatch_server.services import Server
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.records import search
+from stallwatch_server.store.records import gpu_history
+from stallwatch_server.store.records.gpu_history import Alarm, GpuSighting
 from stallwatch_server.store.records.gpus import LiveGpu, live_gpus
-from stallwatch_server.store.records.search import Alarm, GpuSighting, Projects
+from stallwatch_server.store.records.search import Projects
 
 router = APIRouter(prefix="/api/ui")
 
@@ -40,12 +41,12 @@ def _fleet(database: Database, projects: Projects) -> Fleet:
     live: dict[str, list[LiveGpu]] = defaultdict(list)
     history: dict[str | None, list[Alarm]] = defaultdict(list)
     with database.read() as connection:
-        for seen in search.gpu_sightings(connection, projects):
+        for seen in gpu_history.gpu_sightings(connection, projects):
             uuid_at[seen.run_key, seen.host, seen.gpu.index] = seen.gpu.uuid
             latest.setdefault(seen.gpu.uuid, seen)
         for report in live_gpus(connection, projects, READINGS):
             live[report.gpu.uuid].append(report)
-        for alarm in search.recent_alarms(connection, projects):
+        for alarm in gpu_history.recent_alarms(connection, projects):
             for uuid in {uuid_at.get((alarm.run_key, s["host"], s["gpu"])) for s in alarm.suspects}:
                 history[uuid].append(alarm)
     gpus = (_describe(seen, live[uuid], history[uuid]) for uuid, seen in latest.items())
