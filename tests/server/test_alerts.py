@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,49 +15,11 @@ from stallwatch_server.store.records import alerts, findings, runs, telling
 from support.agents import agent, hello
 from support.basics import free_port, wait_for
 from support.manual import examples
-from support.slack import Receiver, SlackReceiver
+from support.post import Post
+from support.slack import Receiver
 from support.storage import Store
 
 STUCK = wire.Status(quiet_s=100, since_step_s=100)
-
-
-class Post:
-    """A dispatcher and its receivers, on a clock that the test turns."""
-
-    def __init__(self, store, cleanup):
-        self.store, self._cleanup = store, cleanup
-        self.now, self.routes = float(int(time.time())), []
-        self.dispatcher = self.dispatcher_on(store)
-
-    def dispatcher_on(self, store):
-        return dispatcher.Dispatcher(
-            store.database, store.writer, self.routes, "http://sw", lambda: self.now
-        )
-
-    def slack(self, name="slack", **filters):
-        receiver = self._cleanup(SlackReceiver(lambda: self.now))
-        self.routes.append(Route(name=name, slack=receiver.url, **filters))
-        return receiver
-
-    def webhook(self, name="hook", **filters):
-        receiver = self._cleanup(Receiver())
-        self.routes.append(Route(name=name, webhook=receiver.url, secret="key", **filters))
-        return receiver
-
-    def tell(self, event="opened", run_id="run", **fields):
-        return self.store.save(run_id, event, self.now, **fields)
-
-    def wait(self, *pauses_s):
-        for pause_s in pauses_s:
-            self.now += pause_s
-            self.dispatcher.route_new()
-            for route in self.routes:
-                self.dispatcher.deliver(route)
-
-    def failures(self, projects=None):
-        return [
-            (f.destination, f.error) for f in self.store.read(alerts.failures, projects, self.now)
-        ]
 
 
 @pytest.fixture

@@ -43,6 +43,9 @@ class Dispatcher:
 
     def route_new(self) -> None:
         def wanted_by(alert: Alert) -> set[str]:
+            if alert.server is not None:  # it delays the alerts of every project and severity
+                general = [route for route in self._routes if route.projects is None]
+                return {route.name for route in general or self._routes}
             about = (alert.run.project, alert.severity, alert.is_end)
             return {route.name for route in self._routes if route.wants(*about)}
 

@@ -11,6 +11,7 @@ from stallwatch_server.store.records.alerts import NO_CONTACT, Alert
 from stallwatch_server.store.records.endings import Ending
 
 _NAMED_SUSPECTS = 4
+_BEHIND_TITLE = "The server is behind, so its verdicts and alerts may be late"
 _NO_CONTACT_ADVICE = (
     "The job may still be running, or its machines or their network may be down. "
     "Check the scheduler, and whether the machines can reach this server."
@@ -24,9 +25,13 @@ class Notice:
     suspects: str | None = None
     advice: str | None = None
     cost: str | None = None
+    detail: str | None = None
 
 
 def notice_of(alert: Alert, server_url: str) -> Notice:
+    if alert.server is not None:
+        title = "The server has caught up" if alert.is_all_clear else _BEHIND_TITLE
+        return Notice(title, f"{server_url}/", detail=alert.detail)
     link, finding = f"{server_url}/runs/{alert.run.id}", alert.finding
     if alert.ending is not None:
         return Notice(_end_title(alert.event, alert.ending), link)

@@ -51,9 +51,10 @@ def _payload(lines: list[str]) -> dict[str, Any]:
 def message(alert: Alert, server_url: str) -> dict[str, Any]:
     notice, run = notice_of(alert, server_url), alert.run
     whose = ", ".join(filter(None, [run.project, run.owner]))
-    lines = [
-        f"{_icon(alert)} *{_text(run.name, 100)}* ({_text(whose, 80)}): {_text(notice.title, 300)}"
-    ]
+    whose = whose and f" ({_text(whose, 80)})"
+    lines = [f"{_icon(alert)} *{_text(run.name, 100)}*{whose}: {_text(notice.title, 300)}"]
+    if notice.detail:
+        lines.append(_text(notice.detail, 600))
     for finding in alert.ending.findings[:NAMED_FINDINGS] if alert.ending else ():
         lines.append(f"*Ended with:* {_text(finding.title, 300)}")
     if notice.suspects:

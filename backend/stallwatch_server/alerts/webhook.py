@@ -22,7 +22,7 @@ def message(alert: Alert, server_url: str) -> dict[str, Any]:
     """The evidence stays out: with a thousand stacks it is too large for most receivers."""
     notice, finding = notice_of(alert, server_url), alert.finding
     return {
-        "id": f"{alert.run.id}-{alert.key}",
+        "id": f"{alert.run.id or 'server'}-{alert.key}",
         "event": alert.event,
         "at": alert.created_at,
         "severity": alert.severity,
@@ -33,6 +33,7 @@ def message(alert: Alert, server_url: str) -> dict[str, Any]:
         "run": {name: getattr(alert.run, name) for name in _RUN_FIELDS},
         "finding": finding and _short(finding),
         **({"ending": _ending(alert.ending)} if alert.ending else {}),
+        **({"server": alert.server, "detail": alert.detail} if alert.server else {}),
     }
 
 

@@ -298,7 +298,7 @@ alerts = sa.Table(
     "alerts",
     metadata,
     _key(),
-    _parent("run_key", "runs", index=True),
+    _parent("run_key", "runs", index=True, nullable=True),  # none if it is about a server
     _parent("finding_key", "findings", index=True, nullable=True),  # none for lost contact
     sa.Column("event", sa.Text, nullable=False),
     sa.Column("destination", sa.Text),  # a route's name, never its secret URL
@@ -306,6 +306,8 @@ alerts = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("tried_at", sa.Double),
     sa.Column("error", sa.Text),
+    sa.Column("server", sa.Text),
+    sa.Column("detail", sa.Text),  # of what is wrong with that server
     sa.Index(None, "state", "destination", "tried_at"),
     sqlite_autoincrement=True,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -16,7 +17,8 @@ from stallwatch_server.store.records.runs import Run, in_projects, run_by_key
 from stallwatch_server.store.schema import alerts, destinations, findings, runs
 
 NO_CONTACT, BACK_IN_CONTACT = "no_contact", "back_in_contact"
-ALL_CLEARS = ("resolved", BACK_IN_CONTACT)
+BEHIND, CAUGHT_UP = "behind", "caught_up"
+ALL_CLEARS = ("resolved", BACK_IN_CONTACT, CAUGHT_UP)
 GIVE_UP_S = 6 * 3600.0
 _SHOW_FAILURES_S = 86_400.0
 MAX_AT_ONCE = 500
@@ -30,6 +32,8 @@ class Alert:
     run: Run
     finding: Finding | None
     ending: Ending | None = None  # read only when it is sent
+    server: str | None = None  # if it is about one; ``run`` is then a blank with the server's name
+    detail: str | None = None
 
     @property
     def is_end(self) -> bool:
@@ -66,11 +70,18 @@ def load(connection: sa.Connection, limit: int, *where: sa.ColumnElement[bool]) 
     loaded = []
     query = sa.select(alerts).where(*where).order_by(alerts.c.key).limit(limit)
     for row in connection.execute(query).all():
-        run = run_by_key(connection, row.run_key)
+        run = run_by_key(connection, row.run_key) if row.run_key else _blank_run(row)
         assert run is not None
         finding = finding_by_key(connection, row.finding_key) if row.finding_key else None
-        loaded.append(Alert(row.key, row.event, row.created_at, run, finding))
+        about = {"server": row.server, "detail": row.detail}
+        loaded.append(Alert(row.key, row.event, row.created_at, run, finding, **about))
     return loaded
+
+
+def _blank_run(row: sa.Row[Any]) -> Run:
+    """Webhook receivers expect every message to have a run."""
+    name = f"Stallwatch on {row.server}"
+    return Run(0, "", name, "", None, "running", 0, 0, row.created_at, row.created_at)
 
 
 def overdue(now: float) -> sa.ColumnElement[bool]:

@@ -55,7 +55,9 @@ def route(connection: sa.Connection, wanted_by: Callable[[Alert], set[str]], now
     for alert in load(connection, MAX_AT_ONCE, _unrouted(now)):
         new = alerts.delete().where(alerts.c.key == alert.key).returning(alerts)
         row = connection.execute(new).one()
-        told = set() if alert.is_end else _told(connection, row.run_key, row.finding_key)
+        told = (
+            set() if alert.is_end else _told(connection, row.run_key, row.finding_key, row.server)
+        )
         # An all-clear goes to exactly those who heard the alarm, and nobody hears an alarm twice.
         for name in sorted(told if alert.is_all_clear else wanted_by(alert) - told):
             copy = {**row._asdict(), "destination": name, "state": "waiting"}
@@ -67,11 +69,14 @@ def route(connection: sa.Connection, wanted_by: Callable[[Alert], set[str]], now
     )
 
 
-def _told(connection: sa.Connection, run_key: int, finding_key: int | None) -> set[str]:
+def _told(
+    connection: sa.Connection, run_key: int, finding_key: int | None, server: str | None = None
+) -> set[str]:
     """The destinations whose latest word on this matter is an alarm."""
     query = sa.select(alerts.c.destination, alerts.c.event, alerts.c.state).where(
         alerts.c.run_key == run_key,
         alerts.c.finding_key == finding_key,
+        alerts.c.server == server,
         alerts.c.destination.is_not(None),
         alerts.c.event.not_in(ENDED),
     )
