@@ -547,6 +547,9 @@ export interface Series {
 export interface SignedIn {
   name: string | null;
   role: string;
+  projects: string[] | null;
+  is_admin: boolean;
+  is_server_admin: boolean;
 }
 export interface StackGroup {
   ranks: number[];

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fastapi.responses import HTMLResponse
+from starlette.requests import HTTPConnection
 
 _POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
@@ -19,6 +20,12 @@ section { margin-top: 24px; border-top: 1px solid #8885 }
 th, td { padding: 2px 24px 2px 0; text-align: left; vertical-align: top }
 h3, code { font-family: ui-monospace, monospace }
 """
+
+
+def way_to_root(connection: HTTPConnection) -> str:
+    """From the page that was asked for, whatever prefix a proxy has taken off its path."""
+    depth: int = connection.scope["raw_path"].count(b"/") - 1
+    return "../" * depth or "./"
 
 
 def plain_page(title: str, body: str, status: int = 200) -> HTMLResponse:

@@ -23,6 +23,10 @@ function block(lines) {
 const frameLines = (frame) =>
   [`  ${place(frame)} in ${frame.function}`].concat(frame.source ? `    ${frame.source}` : []);
 
+/** @param {import("../api.d.ts").RunFinding} finding */
+export const acknowledgement = ({ acknowledged_by }) =>
+  acknowledged_by ? `Acknowledged by ${acknowledged_by}` : "Acknowledged";
+
 /** @param {import("../api.d.ts").Run} run @param {import("../api.d.ts").RunFinding} finding */
 export function asMarkdown(run, finding) {
   const { stacks = [], sides = [], counts = [], error } = finding.evidence;
@@ -30,6 +34,9 @@ export function asMarkdown(run, finding) {
   const facts = [
     `Run: ${run.name} (${run.state})`,
     `Since: ${new Date(finding.opened_at * 1000).toISOString()} (${finding.state})`,
+    ...(finding.acknowledged_at
+      ? [`${acknowledgement(finding)} at ${new Date(finding.acknowledged_at * 1000).toISOString()}`]
+      : []),
     ...(suspects.length > MAX_SUSPECTS
       ? [`Suspects: ${ranks(suspects.flatMap(({ rank }) => rank ?? []))}`]
       : suspects.map((suspect) => `Suspect: ${suspectName(suspect)}`)),

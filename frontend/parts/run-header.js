@@ -6,6 +6,7 @@ import { setTitle } from "../lib/page.js";
 import { stateBadge, tag } from "./badges.js";
 import { tagLinks } from "./housekeeping.js";
 import { withTimes } from "./places.js";
+import { viewer } from "./viewer.js";
 
 /** @typedef {import("../api.d.ts").RunDetail} RunDetail */
 
@@ -81,6 +82,7 @@ export function unknownRun() {
         "p",
         {},
         "If its job is starting, it will appear here. Otherwise it may have been deleted.",
+        viewer.projects && ` Your token shows only the runs of ${viewer.projects.join(", ")}.`,
       ),
       el("a", { href: "./" }, "See all runs"),
     ),

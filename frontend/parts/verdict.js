@@ -15,10 +15,11 @@ import { copy, toast } from "../lib/page.js";
 import { post } from "../lib/requests.js";
 import { findingPath, icon, simulatedTag, tag, toneOf } from "./badges.js";
 import { figuresOf, furtherEvidence, keyEvidence, profilesOf } from "./evidence.js";
-import { asMarkdown } from "./markdown.js";
+import { acknowledgement, asMarkdown } from "./markdown.js";
 import { outputPath } from "./output.js";
 import { layoutFor, sharedPlace } from "./places.js";
 import { framePlace } from "./stacks.js";
+import { mayTriage } from "./viewer.js";
 
 /** @typedef {import("../api.d.ts").RunFinding} Finding */
 /** @typedef {import("../api.d.ts").RunDetail} RunDetail */
@@ -44,7 +45,7 @@ const timing = ({ opened_at, resolved_at }, now) =>
 
 /** @param {Finding} finding */
 const marks = (finding) => [
-  !!finding.acknowledged_at && tag("Acknowledged"),
+  !!finding.acknowledged_at && tag(acknowledgement(finding)),
   finding.muted && tag("Muted"),
 ];
 
@@ -138,8 +139,10 @@ export function findingCard(page, finding, whole) {
       {},
       !whole && el("a.button", { href: findingPath(run.id, finding.id) }, "Open this finding"),
       el("a.button", { href: outputPath(run.id, finding) }, "Output at that moment"),
-      toggle(`${path}/acknowledge`, !!finding.acknowledged_at, "Acknowledge", "Unacknowledge"),
-      toggle(`${path}/mute`, finding.muted, "Mute finding", "Unmute finding"),
+      mayTriage(run) && [
+        toggle(`${path}/acknowledge`, !!finding.acknowledged_at, "Acknowledge", "Unacknowledge"),
+        toggle(`${path}/mute`, finding.muted, "Mute finding", "Unmute finding"),
+      ],
       button("Copy as Markdown", () => copy(asMarkdown(run, finding))),
     ),
   );

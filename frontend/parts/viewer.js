@@ -1,17 +1,24 @@
-/** Who is signed in, on a server that asks. */
+/** Who is looking, and what they may do. A page offers nothing else. */
 
 import { el, render } from "../lib/dom.js";
-import { get } from "../lib/requests.js";
 
-export async function showViewer() {
-  /** @type {import("../api.d.ts").SignedIn | null} */
-  const viewer = await get("api/ui/viewer").catch(() => null);
-  if (!viewer?.name) return;
+const node = /** @type {HTMLElement} */ (document.getElementById("viewer"));
+
+/**
+ * Any change needs `is_admin`, and one to what all projects share needs `is_server_admin`.
+ * @type {import("../api.d.ts").SignedIn}
+ */
+export const viewer = JSON.parse(node.dataset.viewer ?? "");
+
+/** Acknowledge and mute. @param {{owner: string | null}} run */
+export const mayTriage = (run) => viewer.is_admin || viewer.name === run.owner;
+
+export function showViewer() {
+  if (viewer.name === null) return;
   const leave = el(
     "button.quiet",
     { title: `Signed in as ${viewer.name} (${viewer.role})` },
     "Sign out",
   );
-  const form = el("form", { method: "post", action: "sign-out" }, leave);
-  render(/** @type {HTMLElement} */ (document.getElementById("viewer")), form);
+  render(node, el("form", { method: "post", action: "sign-out" }, leave));
 }

@@ -5,6 +5,7 @@ import { follow } from "../lib/live.js";
 import { liveStacks } from "../parts/live-stacks.js";
 import { runHeader, titleRun, unknownRun } from "../parts/run-header.js";
 import { findingCard, otherFindings } from "../parts/verdict.js";
+import { viewer } from "../parts/viewer.js";
 
 const BEFORE_S = 300;
 const AFTER_S = 60;
@@ -27,7 +28,7 @@ export function showFinding(main, runId, findingId) {
     const header = runHeader(
       page,
       true,
-      live && button("Show stacks now", () => stacks.ask(page)),
+      live && viewer.is_admin && button("Show stacks now", () => stacks.ask(page)),
       el("a.button", { href: `runs/${page.run.id}` }, "Open the run"),
     );
     if (!finding) return render(top, header, emptyState("This run has no such finding"));

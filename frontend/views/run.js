@@ -11,6 +11,7 @@ import { runHeader, titleRun, unknownRun } from "../parts/run-header.js";
 import { traces } from "../parts/traces.js";
 import { trainingFigures } from "../parts/training.js";
 import { otherFindings, toggle, verdictCard } from "../parts/verdict.js";
+import { mayTriage, viewer } from "../parts/viewer.js";
 import { workersView } from "../parts/workers.js";
 
 /** @typedef {import("../api.d.ts").RunDetail} RunDetail */
@@ -72,18 +73,19 @@ export function showRun(main, runId) {
       isKnown = true;
       const live = run.state === "running" || run.state === "hung";
       if (!live) traced.withdraw();
+      const mayAsk = live && viewer.is_admin;
       const actions = [
         page.attempts > 1 && attemptChoice(page),
-        live && button("Show stacks now", () => stacks.ask(page)),
-        live &&
+        mayAsk && button("Show stacks now", () => stacks.ask(page)),
+        mayAsk &&
           button("Record a trace", () => traced.offer([...rolesIn(leadingAlarms(page)).suspects])),
         button("Output", () => output.node.scrollIntoView()),
-        toggle(`api/ui/runs/${run.id}/mute`, run.muted, "Mute run", "Unmute run"),
+        mayTriage(run) && toggle(`api/ui/runs/${run.id}/mute`, run.muted, "Mute run", "Unmute run"),
         el("a.button", { href: `compare?a=${run.id}` }, "Compare"),
         el("a.button", { href: `api/v1/runs/${run.id}/steps.csv` }, "Export steps"),
         page.series.logged &&
           el("a.button", { href: `api/v1/runs/${run.id}/logged.csv` }, "Export logged values"),
-        housekeepingButtons(run),
+        viewer.is_admin && housekeepingButtons(run),
       ];
       render(top, runHeader(page, false, actions), verdictCard(page), trainingFigures(page));
       render(

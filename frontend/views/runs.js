@@ -1,10 +1,12 @@
 import { button, el, emptyState, render, select, table } from "../lib/dom.js";
 import { ago, counted, milliseconds, number, sentence, UNKNOWN, words } from "../lib/format.js";
 import { follow } from "../lib/live.js";
-import { copy, numberParameter, parameter, setParameters, setTitle } from "../lib/page.js";
+import { numberParameter, parameter, setParameters, setTitle } from "../lib/page.js";
 import { findingPath, icon, stateBadge, tag } from "../parts/badges.js";
+import { firstRun } from "../parts/first-run.js";
 import { deleteRuns, tagLinks } from "../parts/housekeeping.js";
 import { lossCell, progressCell } from "../parts/training.js";
+import { viewer } from "../parts/viewer.js";
 
 /** @typedef {import("../api.d.ts").RunRow} RunRow */
 /** @typedef {import("../api.d.ts").RunList} RunList */
@@ -90,22 +92,6 @@ function row(run, now, tick) {
   ];
 }
 
-function firstRun() {
-  const root = document.baseURI.replace(/\/$/, "");
-  const command = `stallwatch run --server ${root} -- torchrun --nproc-per-node 4 train.py`;
-  return emptyState(
-    "No runs yet",
-    el("p", {}, "Put this in front of your training command. Your code needs no change."),
-    el(
-      "div.command",
-      {},
-      el("code", {}, command),
-      button("Copy", () => copy(command)),
-    ),
-    el("p", {}, "Or watch a real job go wrong: ", el("code", {}, "stallwatch demo")),
-  );
-}
-
 const choice = () => ({
   search: parameter("search").slice(0, MAX_SEARCH_CHARS),
   project: parameter("project").slice(0, MAX_SEARCH_CHARS),
@@ -174,6 +160,7 @@ export function showRuns(main) {
     return [
       runs.length === 2 && el("a.button", { href: `compare?a=${a.id}&b=${b.id}` }, "Compare"),
       runs.length > 0 &&
+        viewer.is_admin &&
         button(`Delete ${counted(runs.length, "run")}`, () => deleteRuns(runs, () => change({}))),
     ];
   }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import time
 
 import sqlalchemy as sa
@@ -14,12 +15,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from stallwatch._core import wire
 from stallwatch_server.access import origins, sign_in
 from stallwatch_server.access.credentials import Credential
-from stallwatch_server.access.projects import ANYONE, TOKEN_KEY, foreign_part
+from stallwatch_server.access.projects import ANYONE, TOKEN_KEY
 from stallwatch_server.services import Services
 from stallwatch_server.store.team.tokens import Token
 
 OPEN_PATHS = ("/healthz", "/sign-in")
 VIEWERS_POSTS = ("/sign-out", "/api/ui/explain")  # they change no run
+# Their routes take ``Triager``, which keeps a viewer to their own runs.
+OWNERS_POSTS = re.compile(r"/api/ui/(runs/[^/]+/mute|findings/[^/]+/(acknowledge|mute))")
 RECHECK_INTERVAL_S = 1.0
 _POLICY_VIOLATION = 1008
 _HEADERS = [(b"x-content-type-options", b"nosniff"), (b"referrer-policy", b"same-origin")]
@@ -33,7 +36,8 @@ def _role_needed(connection: HTTPConnection) -> str:
     path = connection.scope["path"]
     if path == wire.INGEST_PATH:
         return "ingest"
-    return "viewer" if origins.is_reading(connection) or path in VIEWERS_POSTS else "admin"
+    for_viewers = path in VIEWERS_POSTS or OWNERS_POSTS.fullmatch(path)
+    return "viewer" if origins.is_reading(connection) or for_viewers else "admin"
 
 
 class Gate:
@@ -99,17 +103,7 @@ class Gate:
     async def _serve_while_valid(
         self, credential: Credential, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        async def send_within_projects(message: Message) -> None:
-            # A page may follow a run before it exists, and the run then turn out to be another's.
-            token, path = scope[TOKEN_KEY], scope.get("path_params")
-            bound = message["type"] == "websocket.send" and token.projects is not None and path
-            if bound and await asyncio.to_thread(
-                foreign_part, self._database, token, scope["path_params"]
-            ):
-                message = {"type": "websocket.close", "code": _POLICY_VIOLATION}
-            await send(message)
-
-        serving = asyncio.ensure_future(self._app(scope, receive, send_within_projects))
+        serving = asyncio.ensure_future(self._app(scope, receive, send))
         try:
             while not (await asyncio.wait([serving], timeout=RECHECK_INTERVAL_S))[0]:
                 if not await self._is_still_valid(credential):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import Field
 
-from stallwatch._core.wire import ID_PATTERN, MAX_WORLD_SIZE
+from stallwatch._core.wire import MAX_WORLD_SIZE
 from stallwatch_server import clock
-from stallwatch_server.access import Viewer
+from stallwatch_server.access import Triager, Viewer
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
 from stallwatch_server.api.replies import Reply
 from stallwatch_server.services import Server, Services
@@ -41,32 +40,22 @@ def _run_key(server: Services, run_id: str) -> int:
         return run_or_404(connection, run_id).key
 
 
-def _check_finding(server: Services, finding_id: str) -> None:
-    with server.database.read() as connection:
-        if (
-            not re.match(ID_PATTERN, finding_id)
-            or findings.project_of(connection, finding_id) is None
-        ):
-            raise HTTPException(404, "no such finding")
-
-
 @_dashboard.post("/findings/{finding_id}/acknowledge")
-def acknowledge(server: Server, finding_id: str, switch: Switch) -> Switch:
-    _check_finding(server, finding_id)
+def acknowledge(server: Server, who: Triager, finding_id: str, switch: Switch) -> Switch:
+    by = who.name if server.settings.needs_sign_in else None
     at = clock.now() if switch.on else None
-    server.writer.submit(lambda c: findings.set_acknowledged(c, finding_id, at)).result()
+    server.writer.submit(lambda c: findings.set_acknowledged(c, finding_id, at, by)).result()
     return switch
 
 
 @_dashboard.post("/findings/{finding_id}/mute")
-def mute_finding(server: Server, finding_id: str, switch: Switch) -> Switch:
-    _check_finding(server, finding_id)
+def mute_finding(server: Server, who: Triager, finding_id: str, switch: Switch) -> Switch:
     server.writer.submit(lambda c: findings.set_muted(c, finding_id, switch.on)).result()
     return switch
 
 
 @_dashboard.post("/runs/{run_id}/mute")
-def mute_run(server: Server, run_id: str, switch: Switch) -> Switch:
+def mute_run(server: Server, who: Triager, run_id: str, switch: Switch) -> Switch:
     key = _run_key(server, run_id)
     server.writer.submit(lambda connection: runs.set_muted(connection, key, switch.on)).result()
     return switch

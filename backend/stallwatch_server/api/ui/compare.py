@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter
 
 from stallwatch_server.access import Viewer
 from stallwatch_server.api.compare import losses, setup, speed
@@ -28,9 +28,7 @@ def compare_runs(
     with server.database.read() as connection:
         sides = []
         for letter, run_id, attempt in (("A", a, attempt_a), ("B", b, attempt_b)):
-            run = run_or_404(connection, run_id)
-            if not viewer.covers(run.project):  # only ids in the path are checked for us
-                raise HTTPException(404, "no such run")
+            run = run_or_404(connection, run_id, viewer)
             sides.append(load_side(connection, letter, run, attempt))
         first, second = sides
         first_loss, second_loss = losses.find_losses(connection, first, second)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import html
 import importlib.resources
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
 from stallwatch_server.access import Viewer
 from stallwatch_server.api.replies import Reply
+from stallwatch_server.plain_page import way_to_root
 from stallwatch_server.services import Server
 
 router = APIRouter(include_in_schema=False)
@@ -32,18 +35,22 @@ _POLICY = (
 
 
 class SignedIn(Reply):
-    name: str | None
+    name: str | None  # None on a server without sign-in
     role: str
+    projects: list[str] | None  # None for all
+    is_admin: bool
+    is_server_admin: bool
 
 
-def _page(way_to_root: str) -> HTMLResponse:
-    # Every address in the page is relative to its base, so any path prefix works.
-    html = (
-        (FRONTEND / "index.html")
-        .read_text()
-        .replace('<base href="./"', f'<base href="{way_to_root}"')
+@router.get("/api/ui/viewer")
+def who_is_looking(server: Server, viewer: Viewer) -> SignedIn:
+    return SignedIn(
+        name=viewer.name if server.settings.needs_sign_in else None,
+        role=viewer.role,
+        projects=None if viewer.projects is None else sorted(viewer.projects),
+        is_admin=viewer.is_admin,
+        is_server_admin=viewer.is_server_admin,
     )
-    return HTMLResponse(html, headers={"Content-Security-Policy": _POLICY, **_REVALIDATE})
 
 
 @router.get("/")
@@ -51,23 +58,18 @@ def _page(way_to_root: str) -> HTMLResponse:
 @router.get("/hours")
 @router.get("/compare")
 @router.get("/explain")
-def top_page() -> HTMLResponse:
-    return _page("./")
-
-
 @router.get("/runs/{run_id}")
-def run_page(run_id: str) -> HTMLResponse:
-    return _page("../")
-
-
 @router.get("/runs/{run_id}/findings/{finding_id}")
-def finding_page(run_id: str, finding_id: str) -> HTMLResponse:
-    return _page("../../../")
-
-
-@router.get("/api/ui/viewer")
-def who_is_looking(server: Server, viewer: Viewer) -> SignedIn:
-    return SignedIn(name=viewer.name if server.settings.needs_sign_in else None, role=viewer.role)
+def page(request: Request, viewer: Annotated[SignedIn, Depends(who_is_looking)]) -> HTMLResponse:
+    """It names its viewer, so that no button appears before the page knows who may use it."""
+    text = (
+        (FRONTEND / "index.html")
+        .read_text()
+        # Every address in the page is relative to its base, so any path prefix works.
+        .replace('<base href="./"', f'<base href="{way_to_root(request)}"')
+        .replace('data-viewer=""', f'data-viewer="{html.escape(viewer.model_dump_json())}"')
+    )
+    return HTMLResponse(text, headers={"Content-Security-Policy": _POLICY, **_REVALIDATE})
 
 
 @router.get("/static/plotly.min.js")

@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from stallwatch._core.columns import CHARTS
 from stallwatch._core.stacks import working_threads
+from stallwatch_server.access import Viewer
 from stallwatch_server.api import replies
 from stallwatch_server.api.layout import describe_layout
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
@@ -30,20 +31,24 @@ MAX_STACK_GROUPS = 32
 @router.websocket("/live/runs/{run_id}")
 @pushed
 def follow_run(
-    server: Server, run_id: str, attempt: int | None = None, finding: str | None = None
+    server: Server,
+    viewer: Viewer,
+    run_id: str,
+    attempt: int | None = None,
+    finding: str | None = None,
 ) -> replies.RunDetail | replies.UnknownRun:
     """Shows the attempt that is named, or else that of the finding, or else the latest."""
     try:
-        return _detail(server.database, run_id, attempt, finding)
+        return _detail(server.database, viewer, run_id, attempt, finding)
     except HTTPException:
         return replies.UnknownRun()  # it may be about to report
 
 
 def _detail(
-    database: Database, run_id: str, number: int | None, finding_id: str | None
+    database: Database, viewer: Viewer, run_id: str, number: int | None, finding_id: str | None
 ) -> replies.RunDetail:
     with database.read() as connection:
-        run = run_or_404(connection, run_id)
+        run = run_or_404(connection, run_id, viewer)
         attempts = attempts_of(connection, run.key)
         ranked = ranked_findings(connection, run, attempts, MAX_FINDINGS, finding_id)
         if number is None:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from stallwatch._core.findings import Finding, Location, Suspect
 from stallwatch_server.store.database import upsert
-from stallwatch_server.store.records.runs import in_projects
+from stallwatch_server.store.records.runs import Run, in_projects, run_by_key
 from stallwatch_server.store.schema import findings, runs
 
 _MAX_ALARMS = 200
@@ -110,16 +110,19 @@ def finding_by_key(connection: sa.Connection, key: int) -> Finding:
     return _finding(connection.execute(sa.select(findings).where(findings.c.key == key)).one())
 
 
-def project_of(connection: sa.Connection, finding_id: str) -> str | None:
-    query = sa.select(runs.c.project).join(findings, runs.c.key == findings.c.run_key)
-    return connection.execute(query.where(findings.c.id == finding_id, in_projects(None))).scalar()
+def run_of(connection: sa.Connection, finding_id: str) -> Run | None:
+    key = connection.scalar(sa.select(findings.c.run_key).where(findings.c.id == finding_id))
+    return None if key is None else run_by_key(connection, key)
 
 
-def set_acknowledged(connection: sa.Connection, finding_id: str, at: float | None) -> None:
-    """The first acknowledgement keeps its time."""
-    value = None if at is None else sa.func.coalesce(findings.c.acknowledged_at, at)
+def set_acknowledged(
+    connection: sa.Connection, finding_id: str, at: float | None, by: str | None = None
+) -> None:
+    """The first acknowledgement keeps its time and its name."""
     own = findings.update().where(findings.c.id == finding_id)
-    connection.execute(own.values(acknowledged_at=value))
+    if at is not None:
+        own = own.where(findings.c.acknowledged_at.is_(None))
+    connection.execute(own.values(acknowledged_at=at, acknowledged_by=None if at is None else by))
 
 
 def set_muted(connection: sa.Connection, finding_id: str, muted: bool) -> None:

@@ -27,6 +27,19 @@ class Token:
     def covers(self, project: str | None) -> bool:
         return self.projects is None or project in self.projects
 
+    @property
+    def is_admin(self) -> bool:
+        return self.role == "admin"
+
+    @property
+    def is_server_admin(self) -> bool:
+        """May change what all projects share."""
+        return self.is_admin and self.projects is None
+
+    def may_triage(self, owner: str | None) -> bool:
+        """Acknowledge and mute. A job can claim any owner, but gives away only its own run."""
+        return self.is_admin or self.name == owner
+
 
 def _token(row: Any) -> Token:
     projects = None if row.projects is None else frozenset(row.projects)
