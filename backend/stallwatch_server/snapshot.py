@@ -55,6 +55,10 @@ class Process:
         return self.ending is not None or self.condition == "gone"
 
     @property
+    def was_ended_on_hang(self) -> bool:
+        return self.ending is not None and self.ending.stopped_by == "on-hang"
+
+    @property
     def was_released(self) -> bool:
         """Whether it ended as those of Ray's workers do that are no longer needed."""
         if not (self.facts.is_ray_worker and self.has_ended) or (self.ending and self.ending.error):

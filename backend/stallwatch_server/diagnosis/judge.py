@@ -8,13 +8,13 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
 from stallwatch._core.findings import SEVERITIES, Finding
-from stallwatch._core.wire import MAX_TEXT_CHARS, clip
 from stallwatch_server.diagnosis.engine import apply_rules
+from stallwatch_server.diagnosis.hang_orders import HangOrders
 from stallwatch_server.diagnosis.lifecycle.tracking import Change
 from stallwatch_server.diagnosis.run_state import is_over, run_state
 from stallwatch_server.diagnosis.thresholds import Thresholds
@@ -40,14 +40,6 @@ ALL_RULES = "all"  # in place of a rule's name, where the run could not be judge
 
 
 @dataclass
-class _Hang:
-    finding_id: str
-    summary: str
-    attempt_key: int
-    launcher_ids: list[str]
-
-
-@dataclass
 class _Judgement:
     run: Run
     state: RunState
@@ -57,8 +49,7 @@ class _Judgement:
     out_of_contact: bool | None = None  # None while it is too early to tell
     changes: list[tuple[int | None, Change]] = field(default_factory=list)
     question: tuple[Attempt, Question] | None = None
-    hangs: list[_Hang] = field(default_factory=list)
-    named_launchers: set[str] = field(default_factory=set)  # by the ranks that they started
+    hangs: HangOrders = field(default_factory=HangOrders)
     settled_attempts: list[int] = field(default_factory=list)
     settled: bool = False
 
@@ -127,7 +118,7 @@ class Judge:
                 out_of_contact=False if has_ended else None,
                 changes=[(key, _unless_alarming(change)) for key, change in judgement.changes],
                 question=None,
-                hangs=[],
+                hangs=HangOrders(),
                 settled=False,
             )
             self._store(quiet, moment).result()
@@ -161,7 +152,7 @@ class Judge:
                 judgement.question = attempt, question
             over = is_over(snapshot, now, self._thresholds)
             hang = None if over else _open_hang(still_open, changes)
-            _address_hangs(judgement, snapshot, key, hang)
+            judgement.hangs.address(connection, snapshot, key, hang)
             last_heard_at = max((rank.heard_at for rank in snapshot.ranks), default=0)
             if over and key and now - last_heard_at > SETTLE_S:
                 judgement.settled_attempts.append(key)
@@ -184,7 +175,7 @@ class Judge:
 
     def _store(self, judgement: _Judgement, now: float) -> Future[None]:
         run = judgement.run
-        verdict = {"hangs": list(map(asdict, judgement.hangs))} if judgement.hangs else None
+        verdict = judgement.hangs.as_stored()
 
         def write(connection: sa.Connection) -> None:
             if runs.verdicts_so_far(connection, run.key) != judgement.earlier_verdicts:
@@ -252,25 +243,3 @@ def _if_escalated(change: Change, before: list[Finding]) -> Change:
 def _open_hang(before: list[Finding], changes: list[Change]) -> Finding | None:
     latest = {finding.id: finding for finding in (*before, *(c.finding for c in changes))}
     return next((f for f in latest.values() if f.kind == "hang" and f.state == "open"), None)
-
-
-def _address_hangs(
-    judgement: _Judgement, snapshot: Snapshot, attempt_key: int | None, hang: Finding | None
-) -> None:
-    """Called for each attempt in turn. A launcher hears only of the latest that it started."""
-    named = {rank.facts.launcher_id for rank in snapshot.ranks}
-    launcher_ids = {launcher.id for launcher in snapshot.launchers if launcher.id in named}
-    judgement.named_launchers |= launcher_ids
-    if not launcher_ids:  # an older agent does not say
-        started_at = max((rank.started_at for rank in snapshot.ranks), default=0)
-        launcher_ids = {p.id for p in snapshot.launchers if p.started_at <= started_at}
-        launcher_ids -= judgement.named_launchers
-    for earlier in judgement.hangs:
-        earlier.launcher_ids = sorted(set(earlier.launcher_ids) - launcher_ids)
-    if hang is not None and attempt_key is not None:
-        judgement.hangs.append(_Hang(hang.id, _summary(hang), attempt_key, sorted(launcher_ids)))
-
-
-def _summary(hang: Finding) -> str:
-    place = f"\n  at {hang.location.file}:{hang.location.line}" if hang.location else ""
-    return clip(f"{hang.title}{place}\n  {hang.advice}", MAX_TEXT_CHARS)

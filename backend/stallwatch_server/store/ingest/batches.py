@@ -237,7 +237,12 @@ def _ack(sender: _Sender, asked: dict[int | None, list[wire.Request]]) -> wire.A
     own = (
         wire.HangVerdict(verdict["finding_id"], verdict["summary"])
         for verdict in verdicts
-        if verdict["attempt_key"] == sender.attempt_key or sender.id in verdict["launcher_ids"]
+        if sender.id in verdict["launcher_ids"]
+        # A restarted rank may take a seat that was left empty in the attempt that hung.
+        or (
+            verdict["attempt_key"] == sender.attempt_key
+            and sender.origin_at <= verdict.get("found_at", sender.origin_at)
+        )
     )
     of_attempt = asked.get(sender.attempt_key, ())
     wanted = [r for r in of_attempt if r.ranks is None or sender.rank in r.ranks]

@@ -1,0 +1,64 @@
+"""Which processes hear of a hang with their acknowledgements, on which `--on-hang` acts."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from stallwatch._core.findings import Finding
+from stallwatch._core.wire import MAX_TEXT_CHARS, clip
+from stallwatch_server.snapshot import Snapshot
+from stallwatch_server.store.records.faults import last_hang
+
+
+@dataclass
+class _Order:
+    finding_id: str
+    summary: str
+    found_at: float
+    attempt_key: int
+    launcher_ids: list[str]
+
+
+class HangOrders:
+    def __init__(self) -> None:
+        self._orders: list[_Order] = []
+        self._named_launchers: set[str] = set()  # by the ranks that they started
+
+    def address(
+        self,
+        connection: sa.Connection,
+        snapshot: Snapshot,
+        attempt_key: int | None,
+        hang: Finding | None,
+    ) -> None:
+        """Called for each attempt in turn. A launcher hears only of the latest that it started."""
+        named = {rank.facts.launcher_id for rank in snapshot.ranks}
+        launcher_ids = {launcher.id for launcher in snapshot.launchers if launcher.id in named}
+        self._named_launchers |= launcher_ids
+        if not launcher_ids:  # an older agent does not say
+            started_at = max((rank.started_at for rank in snapshot.ranks), default=0)
+            launcher_ids = {p.id for p in snapshot.launchers if p.started_at <= started_at}
+            launcher_ids -= self._named_launchers
+        for earlier in self._orders:
+            earlier.launcher_ids = sorted(set(earlier.launcher_ids) - launcher_ids)
+        if attempt_key is None:
+            return
+        # Once one rank has acted on an order, it stands for the rest, though the hang has closed.
+        if hang is None and any(rank.was_ended_on_hang for rank in snapshot.ranks):
+            hang = last_hang(connection, attempt_key)
+            launcher_ids &= self._named_launchers
+        if hang is not None:
+            self._orders.append(
+                _Order(hang.id, _summary(hang), hang.opened_at, attempt_key, sorted(launcher_ids))
+            )
+
+    def as_stored(self) -> dict[str, Any] | None:
+        return {"hangs": list(map(asdict, self._orders))} if self._orders else None
+
+
+def _summary(hang: Finding) -> str:
+    place = f"\n  at {hang.location.file}:{hang.location.line}" if hang.location else ""
+    return clip(f"{hang.title}{place}\n  {hang.advice}", MAX_TEXT_CHARS)
