@@ -36,22 +36,22 @@ from stallwatch_server.api import (
     ui,
 )
 from stallwatch_server.api.replies import problem
+from stallwatch_server.diagnosis import rounds
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.hours import bookkeeper
 from stallwatch_server.ingest import socket
 from stallwatch_server.ingest.coalescing import coalesce_reads
+from stallwatch_server.lag import Lag
 from stallwatch_server.services import Services
 from stallwatch_server.settings import Settings
 from stallwatch_server.store.database import Database, SlowReadError
 from stallwatch_server.store.purge import Purge
-from stallwatch_server.store.series import retention, rollups
+from stallwatch_server.store.series import folding, retention
 from stallwatch_server.store.team.presence import CHECK_IN_INTERVAL_S, Presence
 from stallwatch_server.store.writer import Writer
 from stallwatch_server.tasks import PeriodicTask
 
-JUDGE_INTERVAL_S = 0.5
 ALERT_INTERVAL_S = 0.2
-FOLD_INTERVAL_S = 5.0
 RETENTION_INTERVAL_S = 60.0
 PURGE_INTERVAL_S = 5.0
 _DAY_S = 86_400
@@ -65,7 +65,9 @@ def create_app(settings: Settings, database: Database, url: str) -> FastAPI:
     writer = Writer(database)
     presence = Presence(writer, f"{sockets.gethostname()} {url}")
     judge = Judge(database, writer, settings, clock.now(), presence)
-    services = Services(settings, database, writer, presence, judge)
+    services = Services(
+        settings, database, writer, presence, judge, Lag(writer, settings.behind_after)
+    )
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -127,10 +129,8 @@ def _start_tasks(services: Services, public_url: str) -> list[PeriodicTask]:
         settings.max_size_gib * 2**30,
     )
 
-    def fold() -> bool:
-        if not presence.is_mine("rollups"):
-            return False
-        return writer.submit(rollups.fold).result()
+    judging = rounds.Rounds(database, services.judge, services.lag)
+    folder = folding.Folder(database, writer)
 
     def trim() -> bool:
         if not presence.is_mine("retention"):
@@ -146,10 +146,12 @@ def _start_tasks(services: Services, public_url: str) -> list[PeriodicTask]:
 
     return [
         PeriodicTask("check-in", CHECK_IN_INTERVAL_S, presence.check_in),
+        PeriodicTask("judge", rounds.INTERVAL_S, judging.judge_due),
         PeriodicTask(
-            "judge", JUDGE_INTERVAL_S, lambda: services.judge.judge_all(clock.now(), paced=True)
+            "rollup",
+            folding.INTERVAL_S,
+            lambda: presence.is_mine("rollups") and folder.fold_slice(),
         ),
-        PeriodicTask("rollup", FOLD_INTERVAL_S, fold),
         PeriodicTask("retention", RETENTION_INTERVAL_S, trim, first_after_s=1),
         PeriodicTask("hours", bookkeeper.INTERVAL_S, count_hours),
         PeriodicTask(

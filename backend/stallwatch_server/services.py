@@ -14,6 +14,7 @@ from starlette.requests import HTTPConnection
 
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.future_bridge import FutureBridge
+from stallwatch_server.lag import Lag
 from stallwatch_server.settings import Settings
 from stallwatch_server.store.database import Database, RefusedError
 from stallwatch_server.store.team.presence import Presence
@@ -30,6 +31,7 @@ class Services:
     writer: Writer
     presence: Presence
     judge: Judge
+    lag: Lag
     tasks: list[PeriodicTask] = field(default_factory=list)
     bridge: FutureBridge = field(default_factory=FutureBridge)
     connected_agents: int = 0

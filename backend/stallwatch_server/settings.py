@@ -84,6 +84,7 @@ class Settings(BaseSettings, Thresholds):
     keep_raw_days: float = Field(14, gt=0)
     keep_rollups_days: float = Field(365, gt=0)
     max_size_gib: float = Field(10, gt=0)
+    behind_after: float = Field(10, gt=0, le=1e9)  # seconds of lag
     max_agents: int = Field(8192, gt=0)
     idle_exit: float = Field(3600, gt=0)  # seconds; only for a server that `run` started
 

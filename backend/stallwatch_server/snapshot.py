@@ -80,6 +80,12 @@ class Process:
     def is_fresh(self, report: str, now: float) -> bool:
         return now - self.received_at.get(report, -np.inf) <= FRESH_S
 
+    def excusing(self, unheard_s: float, now: float) -> Process:
+        if self.has_ended:
+            return self
+        received_at = {kind: min(at + unheard_s, now) for kind, at in self.received_at.items()}
+        return replace(self, heard_at=min(self.heard_at + unheard_s, now), received_at=received_at)
+
 
 @dataclass(frozen=True)
 class Window:
@@ -187,6 +193,26 @@ class Snapshot:
             p.rank: Place.of(p.layout)._replace(role=roles[p.layout.role, p.first_rank])
             for p in self.ranks
         }
+
+    def excusing(self, unheard_s: float, now: float) -> Snapshot:
+        """As if each live process had been heard that much later."""
+        if not unheard_s:
+            return self
+        return replace(
+            self,
+            ranks=[rank.excusing(unheard_s, now) for rank in self.ranks],
+            launchers=[launcher.excusing(unheard_s, now) for launcher in self.launchers],
+        )
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether a rank is frozen, dead, or still in the step in which its watchdog spoke up."""
+        return any(
+            rank.condition in ("frozen", "gone")
+            or (rank.stall and rank.stall.step == rank.status.step)
+            for rank in self.ranks
+            if rank.ending is None
+        )
 
     @property
     def is_catching_up(self) -> bool:

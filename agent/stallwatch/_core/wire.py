@@ -508,6 +508,7 @@ REPORTS = (
     "identity", "facts", "layout", "status", "stall", "ending", "testimony", "gpus", "memory",
     "unsettled",
 )  # fmt: skip
+ALARMS = ("stall", "testimony", "ending")  # the reports that may bring a hang or a crash
 
 
 class Part(_Message):

@@ -106,6 +106,7 @@ def _of_server(connection: sa.Connection, server: Services) -> Iterator[Metric]:
     yield _single("servers", "Servers that share the database.", len(server.presence.present))
     yield _single("connected_agents", "Agents on this server.", server.connected_agents)
     yield _single("queued_writes", "Writes that wait for the next commit.", server.writer.backlog)
+    yield _single("lag_seconds", "Of storing or judging.", server.lag.seconds(clock.now()))
     age_s = clock.now() - server.presence.checked_in_at
     yield _single("check_in_age_seconds", "Since this server's last test write.", age_s)
     failing: dict[tuple[str, ...], float] = {(c.name,): c.failing for c in server.tasks}

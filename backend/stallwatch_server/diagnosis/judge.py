@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import sys
-import time
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -32,9 +32,6 @@ log = logging.getLogger(__name__)
 SETTLE_S = 10.0  # after the end, a witness's or a launcher's last word may still come
 RECONNECT_S = 10.0  # after an outage, agents come back one by one
 GIVE_UP_S = 3600.0  # on a run out of contact; any message brings it back
-# Costly runs are judged less often, so that one, and all together, take these shares of a core.
-ONE_RUN_SHARE, ALL_RUNS_SHARE = 0.05, 0.25
-LONGEST_REST_S = 1.5
 SILENCE_FACTOR = 4  # people are told after this many times the silence that makes a run no_contact
 ALL_RULES = "all"  # in place of a rule's name, where the run could not be judged at all
 
@@ -52,6 +49,13 @@ class _Judgement:
     hangs: HangOrders = field(default_factory=HangOrders)
     settled_attempts: list[int] = field(default_factory=list)
     settled: bool = False
+    is_stalled: bool = False
+
+
+class Judged(NamedTuple):
+    run: Run
+    stored: Future[None] | None
+    is_stalled: bool  # it hangs, or may be about to
 
 
 class Judge:
@@ -70,36 +74,39 @@ class Judge:
         self._started_at = started_at
         self.failing_rules: Counter[str] = Counter()  # on how many watched runs
         self._logged_failures: set[str] = set()
-        self._due_at: dict[int, float] = {}  # by run
 
-    def judge_all(self, now: float, *, paced: bool = False) -> None:
-        """``paced`` passes over the runs that are still due a rest."""
+    def own_runs(self) -> list[Run]:
+        """The watched runs that fall to this server."""
         with self._database.read() as connection:
             watched = runs.watched_runs(connection)
         self.failing_rules = Counter(name for run in watched for name in run.failing_rules)
+        return [run for run in watched if not self._presence or self._presence.is_mine(run.id)]
+
+    def judge_all(self, now: float) -> None:
+        """At one moment. A running server leaves the order and the pace to ``Rounds``."""
+        self.await_stored([self.judge(run, now) for run in self.own_runs()])
+
+    def judge(self, run: Run, now: float, unheard_s: float = 0.0) -> Judged:
+        """The last ``unheard_s`` are no silence: what came in them may not be stored yet."""
         since = self._presence.listening_since(now) if self._presence else self._started_at
-        stored: list[tuple[Run, Future[None]]] = []
-        share = min(ONE_RUN_SHARE, ALL_RUNS_SHARE / max(len(watched), 1))
-        self._due_at = {key: at for key, at in self._due_at.items() if paced and at > now}
-        for run in watched:
-            if run.key in self._due_at or (self._presence and not self._presence.is_mine(run.id)):
-                continue
-            began_s = time.thread_time()
+        try:
+            with self._database.read() as connection:
+                current = runs.run_by_key(connection, run.key)
+                judgement = current and self._judge(connection, current, now, since, unheard_s)
+            if judgement:
+                return Judged(run, self._store(judgement, now), judgement.is_stalled)
+        except sa.exc.OperationalError:
+            raise
+        except Exception:
+            self._note_unjudged(run)
+            return Judged(run, None, is_stalled=False)
+        return Judged(run, None, is_stalled=True)  # for all that is known
+
+    def await_stored(self, judged: list[Judged]) -> None:
+        for run, stored, _ in judged:
             try:
-                with self._database.read() as connection:
-                    current = runs.run_by_key(connection, run.key)
-                    judgement = current and self._judge(connection, current, now, since)
-                if judgement:
-                    stored.append((run, self._store(judgement, now)))
-            except sa.exc.OperationalError:
-                raise
-            except Exception:
-                self._note_unjudged(run)
-            rest_s = (time.thread_time() - began_s) / share
-            self._due_at[run.key] = now + min(rest_s, LONGEST_REST_S)
-        for run, future in stored:
-            try:
-                future.result()
+                if stored is not None:
+                    stored.result()
             except sa.exc.OperationalError:
                 raise
             except Exception:
@@ -124,7 +131,7 @@ class Judge:
             self._store(quiet, moment).result()
 
     def _judge(
-        self, connection: sa.Connection, run: Run, now: float, since: float
+        self, connection: sa.Connection, run: Run, now: float, since: float, unheard_s: float = 0.0
     ) -> _Judgement | None:
         """Silence before ``since``, while this server was down, says nothing about the job."""
         judgement = _Judgement(run, run.state, runs.verdicts_so_far(connection, run.key))
@@ -143,6 +150,7 @@ class Judge:
             snapshot = load_snapshot(connection, attempt, launchers, attempt is not latest)
             if now - since < RECONNECT_S and _is_reconnecting(snapshot, since):
                 return None
+            snapshot = snapshot.excusing(unheard_s, now)
             still_open = findings.open_findings(connection, run.key, key)
             changes = apply_rules(
                 snapshot, still_open, now, self._thresholds, failed, judgement.sound_rules.add
@@ -153,13 +161,15 @@ class Judge:
             over = is_over(snapshot, now, self._thresholds)
             hang = None if over else _open_hang(still_open, changes)
             judgement.hangs.address(connection, snapshot, key, hang)
+            judgement.is_stalled |= hang is not None or (snapshot.is_stalled and not over)
             last_heard_at = max((rank.heard_at for rank in snapshot.ranks), default=0)
             if over and key and now - last_heard_at > SETTLE_S:
                 judgement.settled_attempts.append(key)
         # A requeue's launcher starts before its ranks, and belongs to no attempt yet.
-        waiting = [p for p in launchers if not p.has_ended and p not in snapshot.launchers]
+        seated = {launcher.id for launcher in snapshot.launchers}
+        waiting = [p for p in launchers if not p.has_ended and p.id not in seated]
         if waiting and over:
-            snapshot = Snapshot(0, [], waiting)
+            snapshot = Snapshot(0, [], waiting).excusing(unheard_s, now)
         state = run_state(snapshot, hang is not None, now, self._thresholds)
         limit_s = self._thresholds.no_contact_after
         if state != "no_contact":
@@ -169,7 +179,7 @@ class Judge:
             heard_at = max((rank.heard_at for rank in snapshot.ranks), default=run.heard_at)
             if now - max(heard_at, since) > min(SILENCE_FACTOR * limit_s, GIVE_UP_S):
                 judgement.out_of_contact = True
-        silent_s = now - max(run.heard_at, since)
+        silent_s = now - unheard_s - max(run.heard_at, since)
         judgement.settled = silent_s > (SETTLE_S if state in ENDED else GIVE_UP_S)
         return judgement
 

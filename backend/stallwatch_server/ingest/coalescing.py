@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import time
 
+from stallwatch_server import clock
 from stallwatch_server.services import Services
 
 MANY_AGENTS = 64
@@ -20,4 +21,6 @@ async def coalesce_reads(server: Services) -> None:
         is_crowded = server.connected_agents >= MANY_AGENTS
         if is_crowded and not server.open_requests:
             time.sleep(SLEEP_S)  # blocks the loop, which is the point
-        await asyncio.sleep(AWAKE_S if is_crowded else 1.0)
+        rest_s = AWAKE_S if is_crowded else 1.0
+        server.lag.loop_due_at = clock.now() + rest_s
+        await asyncio.sleep(rest_s)

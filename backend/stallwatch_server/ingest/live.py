@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from concurrent.futures import Future
 
 import msgspec
 from fastapi import WebSocket, WebSocketDisconnect
@@ -27,6 +28,7 @@ class LiveConnection:
         self._keys: dict[str, int] = {}  # by process id
         self._first_id = ""
         self._admitted: set[str] = set()  # with those that wait for their welcome
+        self._storing: dict[str, Future[wire.Ack]] = {}  # by process id
         self._waiting: asyncio.Queue[wire.Hello | PackedBatch | Exception] = asyncio.Queue(
             MAX_WAITING_BATCHES
         )
@@ -47,7 +49,10 @@ class LiveConnection:
     async def _read(self) -> None:
         try:
             while True:
-                await self._waiting.put(_packed(await self._inbox.receive()))
+                item = _packed(await self._inbox.receive())
+                if isinstance(item, PackedBatch) and item.is_urgent:
+                    self._server.writer.hurry(self._storing.values())
+                await self._waiting.put(item)
         except Exception as error:
             await self._waiting.put(error)
 
@@ -87,7 +92,7 @@ class LiveConnection:
 
     async def _store(self, batches: dict[str, list[PackedBatch]]) -> None:
         self._server.note_use()
-        stored = {
+        self._storing = stored = {
             process_id: self._server.writer.store(Delivery(key, own, clock.now()))
             for process_id, own in batches.items()
             if (key := self._keys.get(process_id)) is not None

@@ -1,12 +1,16 @@
-"""The one thread that writes. Whatever arrives within an interval shares one commit."""
+"""The one thread that writes. Whatever arrives within an interval shares one commit.
+
+Routine writes are the rows of healthy jobs and the upkeep. When they pile up, they are taken a
+part at a time, and all other writes go ahead of them.
+"""
 
 from __future__ import annotations
 
+import itertools
 import logging
-import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -22,6 +26,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 COMMIT_INTERVAL_S = 0.1
 BUSY_JOBS, BUSY_FACTOR = 8, 3  # a commit has a fixed cost, so a busy writer makes fewer
+LONGEST_COMMIT_S = 0.5  # of routine writes, at the pace of the last ones
+FEWEST_ROUTINE_JOBS = 64
 FAILING_FOR_S = 10.0  # longer than an agent waits before it tries again
 
 _Work = Delivery | Callable[[sa.Connection], Any]
@@ -33,6 +39,10 @@ def _is_plain(job: _Job) -> bool:
     return isinstance(job[0], Delivery) and not job[0].may_move_its_sender
 
 
+def _take(queue: dict[Future[Any], _Work], limit: int | None = None) -> list[_Job]:
+    return [(queue.pop(future), future) for future in list(itertools.islice(queue, limit))]
+
+
 class Writer:
     """Every caller awaits its result before it submits more, and that bounds the queue."""
 
@@ -40,24 +50,41 @@ class Writer:
         self._database = database
         self._catalog = Catalog()
         self._failing_until = 0.0
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._changed = threading.Condition()
+        self._urgent: dict[Future[Any], _Work] = {}
+        self._routine: dict[Future[Any], _Work] = {}
+        self._queued_at: dict[Future[Any], float] = {}  # until its commit, the oldest first
+        self._routine_limit = FEWEST_ROUTINE_JOBS
+        self._closing = False
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Callable[[sa.Connection], T]) -> Future[T]:
+    def submit(self, work: Callable[[sa.Connection], T], *, routine: bool = False) -> Future[T]:
         """The future is done after the commit. ``work`` may run twice, if a neighbour fails."""
-        return self._enqueue(work)
+        return self._enqueue(work, routine)
 
     def store(self, delivery: Delivery) -> Future[Ack]:
-        return self._enqueue(delivery)
+        return self._enqueue(delivery, not any(batch.is_urgent for batch in delivery.batches))
 
     def store_together(self, deliveries: Sequence[Delivery]) -> Future[list[Ack]]:
         """All of them, or none."""
-        return self.submit(lambda c: store_deliveries(c, self._catalog, deliveries))
+        return self.submit(lambda c: store_deliveries(c, self._catalog, deliveries), routine=True)
+
+    def hurry(self, futures: Iterable[Future[Any]]) -> None:
+        """For routine writes that an urgent one has to follow."""
+        with self._changed:
+            self._urgent.update((f, self._routine.pop(f)) for f in futures if f in self._routine)
 
     @property
     def backlog(self) -> int:
-        return self._jobs.qsize()
+        return len(self._urgent) + len(self._routine)
+
+    @property
+    def waited_s(self) -> float:
+        """By the oldest write that is not yet committed."""
+        with self._changed:
+            now = time.monotonic()
+            return now - next(iter(self._queued_at.values()), now)
 
     @property
     def is_failing(self) -> bool:
@@ -65,27 +92,50 @@ class Writer:
         return time.monotonic() < self._failing_until
 
     def close(self) -> None:
-        self._jobs.put(None)
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
         self._thread.join()
 
-    def _enqueue(self, work: _Work) -> Future[Any]:
+    def _enqueue(self, work: _Work, routine: bool) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # a caller that goes away does not undo its write
-        self._jobs.put((work, future))
+        with self._changed:
+            (self._routine if routine else self._urgent)[future] = work
+            self._queued_at[future] = time.monotonic()
+            self._changed.notify()
         return future
 
     def _run(self) -> None:
         while True:
-            group = [self._jobs.get()]
-            started = time.monotonic()
-            while not self._jobs.empty():
-                group.append(self._jobs.get())
-            for part in self._split([job for job in group if job is not None]):
-                self._commit(part)
-            if None in group:
-                return
-            interval_s = COMMIT_INTERVAL_S * (BUSY_FACTOR if len(group) > BUSY_JOBS else 1)
-            time.sleep(max(0.0, started + interval_s - time.monotonic()))
+            with self._changed:
+                self._changed.wait_for(lambda: self.backlog or self._closing)
+                if not self.backlog:
+                    return
+                urgent, routine = _take(self._urgent), _take(self._routine, self._routine_limit)
+                is_all = not self._routine
+            started, jobs = time.monotonic(), len(urgent) + len(routine)
+            if len(routine) > BUSY_JOBS or any(callable(work) for work, _ in routine):
+                self._write(urgent)
+                self._write_routine(routine)
+            else:
+                self._write(urgent + routine)
+            if is_all and not self._closing:
+                interval_s = COMMIT_INTERVAL_S * (BUSY_FACTOR if jobs > BUSY_JOBS else 1)
+                time.sleep(max(0.0, started + interval_s - time.monotonic()))
+
+    def _write_routine(self, group: list[_Job]) -> None:
+        started = time.monotonic()
+        self._write(group)
+        fitting = len(group) * LONGEST_COMMIT_S / (time.monotonic() - started)
+        self._routine_limit = max(int(fitting), FEWEST_ROUTINE_JOBS)
+
+    def _write(self, group: list[_Job]) -> None:
+        for part in self._split(group):
+            self._commit(part)
+        with self._changed:
+            for _, future in group:
+                del self._queued_at[future]
 
     def _split(self, group: list[_Job]) -> list[list[_Job]]:
         """Where servers can write side by side, plain rows do not wait in the exclusive lock."""

@@ -23,6 +23,8 @@ from stallwatch_server.store.series.packing import (
     TableHeader,
 )
 
+_STANDING_STILL_S = 2.0  # as soon as a watchdog looks
+
 
 class PackedBatch(NamedTuple):
     at_s: float
@@ -34,6 +36,7 @@ class PackedBatch(NamedTuple):
     artifacts: dict[str, bytes]  # by request id, in their wire encoding
     process_id: str | None
     output: list[wire.OutputLine]
+    is_urgent: bool  # it may bring a hang or a crash
 
 
 _header = functools.lru_cache(maxsize=256)(TableHeader)  # so that equal headers share their memory
@@ -50,8 +53,14 @@ def pack_batch(batch: wire.Batch) -> PackedBatch:
     marks = (_non_finite_in(table) for table in batch.tables if table.kind == LOGGED)
     tables += map(_pack_table, filter(None, marks))
     artifacts = {artifact.request_id: wire.encode(artifact) for artifact in batch.artifacts}
-    rest = (reports, tables, artifacts, batch.process_id, batch.output)
+    rest = (reports, tables, artifacts, batch.process_id, batch.output, _is_urgent(batch))
     return PackedBatch(batch.at_s, batch.seq, step, batch.identity, *rest)
+
+
+def _is_urgent(batch: wire.Batch) -> bool:
+    if any(getattr(batch, kind) is not None for kind in wire.ALARMS):
+        return True
+    return batch.status is not None and batch.status.phase_s >= _STANDING_STILL_S
 
 
 def _non_finite_in(logged: wire.Table) -> wire.Table | None:

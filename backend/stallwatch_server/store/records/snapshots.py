@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -16,7 +16,7 @@ from stallwatch_server.snapshot import Process, Snapshot
 from stallwatch_server.store.idle_cache import IdleCache
 from stallwatch_server.store.records import requests
 from stallwatch_server.store.records.runs import Attempt
-from stallwatch_server.store.schema import processes, reports
+from stallwatch_server.store.schema import processes, reports, runs
 from stallwatch_server.store.series.windows import AttemptSeries
 from stallwatch_server.store.world_labels import first_rank_of
 
@@ -100,6 +100,27 @@ def _long_reports(
                 decoded[key, kind, at_s] = _DECODERS[kind](body)
     _decoded.put(connection, (queries, parent_key), decoded)
     return decoded
+
+
+class Alarm(NamedTuple):
+    received_at: float
+    is_an_end: bool
+
+
+_RECEIVED_AT = sa.func.max(reports.c.received_at).label("at")
+_ALARMS = (
+    sa.select(processes.c.run_key, _RECEIVED_AT, reports.c.kind)
+    .select_from(reports.join(processes))
+    .where(processes.c.run_key.in_(sa.select(runs.c.key).where(runs.c.watched)))
+    .where(reports.c.kind.in_(wire.ALARMS))
+    .group_by(processes.c.run_key, reports.c.kind)
+    .order_by(_RECEIVED_AT)
+)
+
+
+def latest_alarms(connection: sa.Connection) -> dict[int, Alarm]:
+    """By watched run. They are read from the database, since another server may have the ranks."""
+    return {key: Alarm(at, kind == "ending") for key, at, kind in connection.execute(_ALARMS)}
 
 
 def load_launchers(connection: sa.Connection, run_key: int) -> list[Process]:

@@ -6,7 +6,8 @@ bucket is rewritten once for all ranks. Readers add the chunks that are still qu
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -41,6 +42,15 @@ _ACCOUNT = (
         stored_bytes=series.c.stored_bytes + sa.bindparam("grown"),
     )
 )
+_CHOSEN = unfolded_chunks.c.chunk_key.in_(sa.bindparam("keys", expanding=True))
+_STILL_QUEUED = sa.select(chunks.c.series_key, *PACKED).join(unfolded_chunks).where(_CHOSEN)
+_DEQUEUE = unfolded_chunks.delete().where(_CHOSEN)
+
+
+class Queued(NamedTuple):
+    key: int
+    series_key: int
+    size_bytes: int
 
 
 def widths_of(source: Series) -> list[int]:
@@ -48,22 +58,35 @@ def widths_of(source: Series) -> list[int]:
     return [width for width in WIDTHS if width >= source.finest_width]
 
 
+def queued_chunks(connection: sa.Connection, limit: int) -> list[Queued]:
+    """The oldest first."""
+    oldest = sa.select(unfolded_chunks).order_by("chunk_key").limit(limit)
+    found = sa.select(chunks.c.key, chunks.c.series_key, sa.func.length(chunks.c.data))
+    return sorted(Queued(*row) for row in connection.execute(found.where(chunks.c.key.in_(oldest))))
+
+
+def fitting(queued: Sequence[Queued]) -> list[int]:
+    """The keys of as many of the first as one write should take."""
+    bytes_before = np.cumsum([0, *(chunk.size_bytes for chunk in queued[:FOLD_LIMIT_CHUNKS])])
+    count = min(int(np.searchsorted(bytes_before, FOLD_LIMIT_BYTES)), FOLD_LIMIT_CHUNKS)
+    return [chunk.key for chunk in queued[:count]]
+
+
 def fold(connection: sa.Connection) -> bool:
-    """Count a slice of the queued chunks into the rollups, and say whether to call again."""
-    queued = sa.select(chunks.c.key, sa.func.length(chunks.c.data)).where(
-        chunks.c.key.in_(sa.select(unfolded_chunks).order_by("chunk_key").limit(FOLD_LIMIT_CHUNKS))
-    )
-    sizes = sorted(connection.execute(queued))
-    bytes_before = np.cumsum([0, *(size for _, size in sizes)])
-    keys = [key for key, _ in sizes[: np.searchsorted(bytes_before, FOLD_LIMIT_BYTES)]]
-    connection.execute(unfolded_chunks.delete().where(unfolded_chunks.c.chunk_key.in_(keys)))
+    """Count the oldest queued chunks into the rollups, and say whether to call again."""
+    queued = queued_chunks(connection, FOLD_LIMIT_CHUNKS + 1)
+    fold_chunks(connection, keys := fitting(queued))
+    return len(keys) < len(queued)
+
+
+def fold_chunks(connection: sa.Connection, keys: list[int]) -> None:
+    """Those of them that are still queued."""
     by_series: dict[int, list[packing.Chunk]] = {}
-    chosen = sa.select(chunks.c.series_key, *PACKED).where(chunks.c.key.in_(keys))
-    for series_key, first, data in connection.execute(chosen):
+    for series_key, first, data in connection.execute(_STILL_QUEUED, {"keys": keys}).all():
         by_series.setdefault(series_key, []).append((first, data))
+    connection.execute(_DEQUEUE, {"keys": keys})
     for series_key, packed in sorted(by_series.items()):
         _fold_series(connection, series_by_key(connection, series_key), packed)
-    return len(keys) < len(sizes) or len(sizes) == FOLD_LIMIT_CHUNKS
 
 
 def _fold_series(connection: sa.Connection, target: Series, packed: list[packing.Chunk]) -> None:
