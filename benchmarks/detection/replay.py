@@ -14,8 +14,8 @@ from stallwatch._core import wire
 from stallwatch._core.columns import SeriesKind
 from stallwatch._core.findings import Finding
 from stallwatch_server.diagnosis.engine import apply_rules
-from stallwatch_server.diagnosis.lifecycle.tracking import Change
 from stallwatch_server.diagnosis.thresholds import Thresholds
+from stallwatch_server.incident import Change
 from stallwatch_server.snapshot import TIME_SPAN_S, Process, Snapshot, Window
 from stallwatch_server.store.series import windows
 from stallwatch_server.store.series.rollups import WIDTHS

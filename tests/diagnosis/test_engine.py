@@ -8,8 +8,6 @@ from diagnosis.scenes import Scene
 from stallwatch._core import wire
 from stallwatch._core.findings import Finding
 from stallwatch_server.diagnosis.engine import apply_rules
-from stallwatch_server.diagnosis.lifecycle.tracking import track
-from stallwatch_server.diagnosis.rule import Hold, Rule
 from stallwatch_server.diagnosis.thresholds import Thresholds
 
 WORDS = {"cause": None, "title": "title", "advice": "advice"}
@@ -57,35 +55,6 @@ def test_findings_about_a_running_job_end_with_it_and_tell_nobody(ending, ended)
     others = map(standing, ["pause", "hang", "hardware", "config", "numerics"])
     found = look(scene, standing("straggler", "straggler"), *others)
     assert found == [(kind, "resolved", None) for kind in ended]
-
-
-@pytest.mark.parametrize(
-    ("verdicts", "alerts"),
-    [
-        ("hhh...", ""),
-        ("www...", "O....R"),
-        ("w..w..w..", "O........"),
-        ("whhhh...", "O......R"),
-        ("w?????w", "O......"),
-        ("iwiwi...", ".O.....R"),
-        ("iii...", "......"),
-    ],
-)
-def test_a_finding_opens_once_and_resolves_once(verdicts, alerts):
-    meanings = {
-        "w": [Finding(kind="kind", severity="warning", **WORDS)],
-        "i": [Finding(kind="kind", severity="info", **WORDS)],
-        "h": [Hold()],
-        ".": [],
-        "?": None,
-    }
-    rule, still_open, told = Rule("rule", lambda *_: None, clear_s=3), [], ""
-    for now, letter in enumerate(verdicts):
-        change = next(track(rule, meanings[letter], still_open, now), None)
-        if change:
-            still_open = [change.finding] if change.finding.state == "open" else []
-        told += change.alert[0].upper() if change and change.alert else "."
-    assert told == alerts.ljust(len(verdicts), ".")
 
 
 def test_the_benchmark_reports_and_fails_on_a_missed_target(capsys, monkeypatch):

@@ -26,13 +26,14 @@ Cause = Literal[
     "throttled", "small_shm", "pinned_loader", "non_finite_loss",
     "unsynced_gradients", "same_order", "same_batches",
 ]
-# How an incident came to its end. Only `recovered` says that the fault went away by itself.
-Closing = Literal[
-    "recovered", "explained", "finished", "failed", "stopped", "killed", "restarted",
-]
+# How an incident came to its end. `ended` is for older findings, which do not record how.
+AttemptEnd = Literal["finished", "failed", "stopped", "killed", "lost", "ended"]
+Closing = Literal["recovered", "explained", "withdrawn", AttemptEnd, "restarted", "retried"]
 # fmt: on
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # rising
+# These leave a fault unmended at its attempt's end. The last two close a crash.
+UNMENDED: tuple[Closing, ...] = (*get_args(AttemptEnd), "restarted", "retried")
 
 _PRIVATE = {"exclude": True}  # pydantic leaves such a field out of replies too
 _GROWING = {"description": "Later versions may add values."}
@@ -80,11 +81,17 @@ class Finding:
     began_at: float | None = None  # the fault itself, some time before it was found
     opened_at: float = 0.0
     confirmed_at: float = field(default=0.0, metadata=_PRIVATE)  # when its rule last saw it
+    clear_since: float | None = field(default=None, metadata=_PRIVATE)  # and has not since
     resolved_at: float | None = None
+    closed_at: float | None = None  # the fault's end, which leaves some findings open
     closed_as: Closing | None = field(default=None, metadata=_GROWING)
     acknowledged_at: float | None = None
     acknowledged_by: str | None = None  # a token's name, on a server that asks for one
     muted: bool = False
+
+    @property
+    def outlasted_attempt(self) -> bool:
+        return self.closed_as in UNMENDED
 
     def as_json(self) -> dict[str, Any]:
         public = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata != _PRIVATE}

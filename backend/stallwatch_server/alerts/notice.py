@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stallwatch._core.findings import Finding, Suspect
+from stallwatch._core.findings import Suspect
 from stallwatch._core.wording import duration, listed, numbered
+from stallwatch_server.incident_wording import closing_words, cost_words
 from stallwatch_server.store.records.alerts import NO_CONTACT, Alert
 from stallwatch_server.store.records.endings import Ending
 
@@ -42,9 +43,11 @@ def notice_of(alert: Alert, server_url: str) -> Notice:
         return Notice(f"Back in contact; the run's state is {alert.run.state}", link)
     link += f"/findings/{finding.id}"
     if alert.is_all_clear:
-        lasted = duration((finding.resolved_at or alert.created_at) - finding.opened_at)
-        return Notice(f"Resolved after {lasted}: {finding.title}", link, cost=_cost(finding))
-    return Notice(finding.title, link, _suspects(finding.suspects), finding.advice, _cost(finding))
+        closing = closing_words(finding) or "It had ended, and is back"
+        return Notice(f"{closing}: {finding.title}", link, cost=cost_words(finding))
+    return Notice(
+        finding.title, link, _suspects(finding.suspects), finding.advice, cost_words(finding)
+    )
 
 
 def _end_title(outcome: str, ending: Ending) -> str:
@@ -72,14 +75,3 @@ def _suspect(suspect: Suspect) -> str:
     numbers = {"rank": suspect.rank, "replica": suspect.replica, "GPU": suspect.gpu}
     who = ", ".join(f"{noun} {number}" for noun, number in numbers.items() if number is not None)
     return " on ".join(filter(None, [who, suspect.host]))
-
-
-def _cost(finding: Finding) -> str | None:
-    evidence, parts = finding.evidence, []
-    if stalled_s := evidence.get("stalled_s"):
-        parts.append(f"stalled for {duration(stalled_s)}")
-    if share := evidence.get("cost_share"):
-        parts.append(f"{share:.0%} of step time")
-    if (hours := evidence.get("gpu_hours_lost") or 0) >= 0.005:
-        parts.append(f"{hours:,.2f} GPU-hours lost")
-    return ", ".join(parts) or None

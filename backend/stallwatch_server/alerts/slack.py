@@ -38,6 +38,8 @@ def _code(words: str, limit_chars: int) -> str:
 def _icon(alert: Alert) -> str:
     if alert.event == "finished" and alert.severity == "info":
         return ":checkered_flag:"
+    if alert.event == "ended":
+        return ":black_square_for_stop:"
     return ":white_check_mark:" if alert.is_all_clear else _ICONS[alert.severity]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated
 
+import sqlalchemy as sa
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import Field
 
@@ -14,7 +16,7 @@ from stallwatch_server.api.lookup import attempt_or_404, run_or_404
 from stallwatch_server.api.replies import Reply
 from stallwatch_server.services import Server, Services
 from stallwatch_server.snapshot import Question
-from stallwatch_server.store.records import alerts, findings, requests, runs
+from stallwatch_server.store.records import alerts, findings, requests, runs, telling
 
 _Rank = Annotated[int, Field(ge=0, lt=MAX_WORLD_SIZE)]
 
@@ -40,6 +42,14 @@ def _run_key(server: Services, run_id: str) -> int:
         return run_or_404(connection, run_id).key
 
 
+def _mute(server: Services, flip: Callable[[sa.Connection], None]) -> None:
+    def write(connection: sa.Connection) -> None:
+        flip(connection)
+        telling.catch_up(connection, clock.now())
+
+    server.writer.submit(write).result()
+
+
 @_dashboard.post("/findings/{finding_id}/acknowledge")
 def acknowledge(server: Server, who: Triager, finding_id: str, switch: Switch) -> Switch:
     by = who.name if server.settings.needs_sign_in else None
@@ -50,14 +60,14 @@ def acknowledge(server: Server, who: Triager, finding_id: str, switch: Switch) -
 
 @_dashboard.post("/findings/{finding_id}/mute")
 def mute_finding(server: Server, who: Triager, finding_id: str, switch: Switch) -> Switch:
-    server.writer.submit(lambda c: findings.set_muted(c, finding_id, switch.on)).result()
+    _mute(server, lambda connection: findings.set_muted(connection, finding_id, switch.on))
     return switch
 
 
 @_dashboard.post("/runs/{run_id}/mute")
 def mute_run(server: Server, who: Triager, run_id: str, switch: Switch) -> Switch:
     key = _run_key(server, run_id)
-    server.writer.submit(lambda connection: runs.set_muted(connection, key, switch.on)).result()
+    _mute(server, lambda connection: runs.set_muted(connection, key, switch.on))
     return switch
 
 

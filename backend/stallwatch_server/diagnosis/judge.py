@@ -12,12 +12,19 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from stallwatch._core.findings import SEVERITIES, Finding
+from stallwatch._core.findings import Finding
 from stallwatch_server.diagnosis.engine import apply_rules
 from stallwatch_server.diagnosis.hang_orders import HangOrders
-from stallwatch_server.diagnosis.lifecycle.tracking import Change
-from stallwatch_server.diagnosis.run_state import is_over, run_state
+from stallwatch_server.diagnosis.lifecycle.course import sequel_of
+from stallwatch_server.diagnosis.run_state import (
+    GIVE_UP_S,
+    is_over,
+    is_suspended,
+    run_state,
+    silence_limit_s,
+)
 from stallwatch_server.diagnosis.thresholds import Thresholds
+from stallwatch_server.incident import Change
 from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.snapshot import Question, Snapshot
 from stallwatch_server.store.database import Database
@@ -31,8 +38,6 @@ log = logging.getLogger(__name__)
 
 SETTLE_S = 10.0  # after the end, a witness's or a launcher's last word may still come
 RECONNECT_S = 10.0  # after an outage, agents come back one by one
-GIVE_UP_S = 3600.0  # on a run out of contact; any message brings it back
-SILENCE_FACTOR = 4  # people are told after this many times the silence that makes a run no_contact
 ALL_RULES = "all"  # in place of a rule's name, where the run could not be judged at all
 
 
@@ -145,25 +150,42 @@ class Judge:
         launchers = load_launchers(connection, run.key)
         attempts = runs.attempts_of(connection, run.key)
         latest = attempts[-1] if attempts else None
+        newest = load_snapshot(connection, latest, launchers)
         for attempt in (*(earlier for earlier in attempts[:-1] if earlier.watched), latest):
-            key = attempt.key if attempt else None
-            snapshot = load_snapshot(connection, attempt, launchers, attempt is not latest)
+            key, snapshot, sequel = attempt.key if attempt else None, newest, None
+            if attempt and attempt is not latest:
+                snapshot = load_snapshot(connection, attempt, launchers, superseded=True)
+                later = attempts[attempt.number + 1 :]
+                ran_at = now if any(one.steps for one in later) else None
+                sequel = sequel_of(
+                    [a.started_at for a in later], ran_at, newest, now, self._thresholds
+                )
             if now - since < RECONNECT_S and _is_reconnecting(snapshot, since):
                 return None
             snapshot = snapshot.excusing(unheard_s, now)
             still_open = findings.open_findings(connection, run.key, key)
+            heard_at = max((rank.heard_at for rank in snapshot.ranks), default=run.heard_at)
+            silent_s = 0.0 if is_suspended(snapshot, now) else now - max(heard_at, since)
             changes = apply_rules(
-                snapshot, still_open, now, self._thresholds, failed, judgement.sound_rules.add
+                snapshot,
+                still_open,
+                now,
+                self._thresholds,
+                failed,
+                judgement.sound_rules.add,
+                sequel=sequel,
+                silent_s=silent_s,
             )
-            judgement.changes += [(key, _if_escalated(c, still_open)) for c in changes]
+            judgement.changes += [(key, change) for change in changes]
             if attempt and (question := _most_urgent_question(changes)):
                 judgement.question = attempt, question
             over = is_over(snapshot, now, self._thresholds)
-            hang = None if over else _open_hang(still_open, changes)
+            standing = _open_after(still_open, changes)
+            hang = None if over else next((f for f in standing if f.kind == "hang"), None)
             judgement.hangs.address(connection, snapshot, key, hang)
             judgement.is_stalled |= hang is not None or (snapshot.is_stalled and not over)
-            last_heard_at = max((rank.heard_at for rank in snapshot.ranks), default=0)
-            if over and key and now - last_heard_at > SETTLE_S:
+            awaits_sequel = sequel and any(f.kind == "crash" for f in standing)
+            if over and key and now - heard_at > SETTLE_S and not awaits_sequel:
                 judgement.settled_attempts.append(key)
         # A requeue's launcher starts before its ranks, and belongs to no attempt yet.
         seated = {launcher.id for launcher in snapshot.launchers}
@@ -171,13 +193,12 @@ class Judge:
         if waiting and over:
             snapshot = Snapshot(0, [], waiting).excusing(unheard_s, now)
         state = run_state(snapshot, hang is not None, now, self._thresholds)
-        limit_s = self._thresholds.no_contact_after
         if state != "no_contact":
             judgement.state, judgement.out_of_contact = state, False
-        elif now - since > limit_s:
+        elif now - since > self._thresholds.no_contact_after:
             judgement.state = state
             heard_at = max((rank.heard_at for rank in snapshot.ranks), default=run.heard_at)
-            if now - max(heard_at, since) > min(SILENCE_FACTOR * limit_s, GIVE_UP_S):
+            if now - max(heard_at, since) > silence_limit_s(self._thresholds):
                 judgement.out_of_contact = True
         silent_s = now - unheard_s - max(run.heard_at, since)
         judgement.settled = silent_s > (SETTLE_S if state in ENDED else GIVE_UP_S)
@@ -191,10 +212,7 @@ class Judge:
             if runs.verdicts_so_far(connection, run.key) != judgement.earlier_verdicts:
                 return  # deleted, merged, restarted or judged elsewhere since it was read
             for attempt_key, change in judgement.changes:
-                key = findings.save(connection, run.key, attempt_key, change.finding)
-                if change.alert:
-                    awaits_line = change.question is not None and change.alert == "opened"
-                    telling.queue(connection, run.key, key, change.alert, now, held=awaits_line)
+                telling.record(connection, run.key, attempt_key, change, now)
             if judgement.question is not None:
                 requests.make(connection, run.key, *judgement.question, now)
             silent = judgement.out_of_contact
@@ -242,14 +260,6 @@ def _unless_alarming(change: Change) -> Change:
     return replace(change, alert=None) if change.alert == "opened" else change
 
 
-def _if_escalated(change: Change, before: list[Finding]) -> Change:
-    """A warning that turns critical is news to the routes that take only critical findings."""
-    finding = change.finding
-    was = next((known.severity for known in before if known.id == finding.id), finding.severity)
-    escalated = SEVERITIES.index(finding.severity) > SEVERITIES.index(was)
-    return replace(change, alert="opened") if escalated and not change.alert else change
-
-
-def _open_hang(before: list[Finding], changes: list[Change]) -> Finding | None:
+def _open_after(before: list[Finding], changes: list[Change]) -> list[Finding]:
     latest = {finding.id: finding for finding in (*before, *(c.finding for c in changes))}
-    return next((f for f in latest.values() if f.kind == "hang" and f.state == "open"), None)
+    return [finding for finding in latest.values() if finding.state == "open"]

@@ -29,3 +29,5 @@ class Rule:
     # About a job that is training: not applied during a hang or after a crash, and its findings
     # end with the attempt.
     while_training: bool = False
+    # Proof that a finding which the rule no longer sees is over, so that it need not wait.
+    has_recovered: Callable[[Finding, Snapshot], bool] = lambda finding, snapshot: False

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from stallwatch._core.errors.exits import STOPPED_CODES, STOPPING_SIGNALS
 from stallwatch._core.errors.tracebacks import failure_of
+from stallwatch._core.wire import SUSPENDED
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.run_states import Outcome, RunState
-from stallwatch_server.snapshot import Process, Snapshot
+from stallwatch_server.snapshot import FRESH_S, Process, Snapshot
+
+GIVE_UP_S = 3600.0  # on a run out of contact; any message brings it back
+SILENCE_FACTOR = 4  # people are told after this many times the silence that makes a run no_contact
+
+
+def silence_limit_s(thresholds: Thresholds) -> float:
+    return min(SILENCE_FACTOR * thresholds.no_contact_after, GIVE_UP_S)
 
 
 def outcome(process: Process) -> Outcome:
@@ -44,6 +52,22 @@ def is_over(snapshot: Snapshot, now: float, thresholds: Thresholds) -> bool:
     )
 
 
+def is_suspended(snapshot: Snapshot, now: float) -> bool:
+    """As a whole. A scheduler suspends the witnesses too, so their last word stands for a while."""
+    live = [rank for rank in snapshot.ranks if not rank.has_ended]
+    if not live or now - max(rank.heard_at for rank in live) > GIVE_UP_S:
+        return False
+    return all(rank.condition == "suspended" or _fell_silent_as_warned(rank, now) for rank in live)
+
+
+def _fell_silent_as_warned(rank: Process, now: float) -> bool:
+    """Slurm sends SIGTSTP two seconds before SIGSTOP, and a rank may go on in between."""
+    if rank.testimony is None or rank.testimony.condition != SUSPENDED:
+        return False
+    went_on_s = rank.reported_at.get("status", 0) - rank.reported_at["testimony"]
+    return went_on_s < FRESH_S and not rank.is_fresh("status", now)
+
+
 def _in_contact(processes: list[Process], now: float, thresholds: Thresholds) -> bool:
     return any(now - process.heard_at <= thresholds.no_contact_after for process in processes)
 
@@ -52,7 +76,7 @@ def run_state(snapshot: Snapshot, hung: bool, now: float, thresholds: Thresholds
     launchers = [launcher for launcher in snapshot.launchers if not launcher.has_ended]
     if not is_over(snapshot, now, thresholds):
         reporting = [rank for rank in snapshot.ranks if not rank.has_ended] or launchers
-        if not _in_contact(reporting, now, thresholds):
+        if not _in_contact(reporting, now, thresholds) and not is_suspended(snapshot, now):
             return "no_contact"
         return "hung" if hung else "running"
     if _in_contact(launchers, now, thresholds):

@@ -262,6 +262,8 @@ findings = sa.Table(
     sa.Column("confirmed_at", sa.Double, nullable=False),  # when its rule last saw it
     sa.Column("resolved_at", sa.Double),
     sa.Column("began_at", sa.Double),
+    sa.Column("clear_since", sa.Double),
+    sa.Column("closed_at", sa.Double),
     sa.Column("closed_as", sa.Text),
     sa.Column("acknowledged_at", sa.Double),
     sa.Column("acknowledged_by", sa.Text),

@@ -13,6 +13,7 @@ _UNEVEN_USE: _Pattern = ("imbalance", "utilization")
 _SYMPTOMS: dict[_Pattern, list[_Pattern]] = {
     ("straggler", None): [_SLOWDOWN, ("bottleneck", None), _UNEVEN_USE],
     ("straggler", "throttled"): [_THROTTLED],
+    ("straggler", "compute"): [_THROTTLED],  # the driver's word may come after the slow steps
     _SLOWDOWN: [("bottleneck", None)],
     ("hardware", "gpu_lost"): [("imbalance", None), _SLOWDOWN, ("straggler", None), _THROTTLED],
     _THROTTLED: [_SLOWDOWN, _UNEVEN_USE],
@@ -35,6 +36,11 @@ def inhibits(cause: Finding, symptom: Finding) -> bool:
     # A small cause does not explain a large loss.
     explained, lost = cause.evidence.get("cost_share"), symptom.evidence.get("cost_share")
     return explained is None or lost is None or bool(explained >= lost / 4)
+
+
+def names_the_same(cause: Finding, symptom: Finding) -> bool:
+    """Whether those who heard of the symptom know already where to look."""
+    return bool(symptom.suspects) and _gpus(symptom) == _gpus(cause) and symptom.kind == "hardware"
 
 
 def _patterns(finding: Finding) -> list[_Pattern]:

@@ -12,6 +12,7 @@ from stallwatch_server.store.ingest import worlds
 from stallwatch_server.store.output.writing import move_output
 from stallwatch_server.store.records.deletion import refuse_if_deleted
 from stallwatch_server.store.records.runs import find_run
+from stallwatch_server.store.records.telling import close_all
 from stallwatch_server.store.schema import alerts, attempts, findings, processes, run_aliases, runs
 from stallwatch_server.store.series.chunks import ChunkWriter
 from stallwatch_server.store.world_labels import PREFIX, WorldLabel, first_rank_of
@@ -194,8 +195,7 @@ def _reconsider_findings(connection: sa.Connection, run_key: int, at: float) -> 
     troubled = attempts.c.key.in_(sa.select(findings.c.attempt_key).where(*still_open))
     connection.execute(attempts.update().where(troubled).values(watched=True))
     # Those of a command that failed before any rank started have no attempt to be judged in.
-    rankless = findings.update().where(*still_open, findings.c.attempt_key.is_(None))
-    connection.execute(rankless.values(state="resolved", resolved_at=at))
+    close_all(connection, "retried", at, *still_open, findings.c.attempt_key.is_(None))
 
 
 def _move(
@@ -226,8 +226,7 @@ def _drop_if_empty(
         return
     orphans = findings.update().where(findings.c.attempt_key == key)
     if successor_key is None:
-        still_open = orphans.where(findings.c.state == "open")
-        connection.execute(still_open.values(state="resolved", resolved_at=findings.c.confirmed_at))
+        close_all(connection, "withdrawn", None, findings.c.attempt_key == key)
     connection.execute(orphans.values(run_key=run_key, attempt_key=successor_key))
     connection.execute(attempts.delete().where(attempts.c.key == key))
 

@@ -18,7 +18,7 @@ from stallwatch_server.store.schema import alerts, destinations, findings, runs
 
 NO_CONTACT, BACK_IN_CONTACT = "no_contact", "back_in_contact"
 BEHIND, CAUGHT_UP = "behind", "caught_up"
-ALL_CLEARS = ("resolved", BACK_IN_CONTACT, CAUGHT_UP)
+ALL_CLEARS = ("resolved", "ended", BACK_IN_CONTACT, CAUGHT_UP)
 GIVE_UP_S = 6 * 3600.0
 _SHOW_FAILURES_S = 86_400.0
 MAX_AT_ONCE = 500

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from stallwatch._core.findings import SEVERITIES, Finding
+from stallwatch_server.incident_wording import is_at_its_end
 from stallwatch_server.loss import Loss
 from stallwatch_server.store.records.findings import alarms_of
 from stallwatch_server.store.records.runs import Run, attempts_of
 from stallwatch_server.store.series.latest import latest_loss
-
-LAST_MOMENTS_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,7 @@ def ending_of(connection: sa.Connection, run: Run, ended_by: float) -> Ending:
     attempts = [a for a in attempts_of(connection, run.key) if a.started_at <= ended_by]
     key, ended_at = attempts[-1].key if attempts else None, min(run.heard_at, ended_by)
 
-    def was_unresolved(finding: Finding) -> bool:
-        if finding.resolved_at is None or finding.evidence.get("ended_with_attempt"):
-            return True
-        # A hang is resolved when its job is killed, and is still why the job ended.
-        is_last_hang = finding.kind == "hang" and finding.resolved_at >= ended_at - LAST_MOMENTS_S
-        return is_last_hang and run.state != "finished"
-
-    standing = filter(was_unresolved, alarms_of(connection, run.key, key))
+    standing = [f for f in alarms_of(connection, run.key, key) if is_at_its_end(f)]
     return Ending(
         ran_s=max(ended_at - run.started_at, 0.0),
         steps=sum(attempt.steps for attempt in attempts),

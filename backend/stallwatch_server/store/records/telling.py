@@ -6,9 +6,21 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
+from stallwatch._core.findings import Closing
+from stallwatch_server.incident import Change, Cleared, Ended, advance
+from stallwatch_server.incident_wording import closing_event, is_closed
 from stallwatch_server.run_states import ENDED, RunState
-from stallwatch_server.store.records.alerts import ALL_CLEARS, MAX_AT_ONCE, Alert, load, overdue
-from stallwatch_server.store.schema import alerts, processes
+from stallwatch_server.store.records.alerts import (
+    ALL_CLEARS,
+    BACK_IN_CONTACT,
+    GIVE_UP_S,
+    MAX_AT_ONCE,
+    Alert,
+    load,
+    overdue,
+)
+from stallwatch_server.store.records.findings import finding_by_key, save
+from stallwatch_server.store.schema import alerts, findings, processes, runs
 
 HOLD_S = 8.0  # a profile takes about as long, unless steps are long
 
@@ -26,6 +38,52 @@ def queue(
     connection.execute(
         alerts.insert().values(**about, state="held" if held else "new", created_at=now)
     )
+
+
+def record(
+    connection: sa.Connection, run_key: int, attempt_key: int | None, change: Change, now: float
+) -> None:
+    """A change and the word about it are stored together, so neither can be lost alone."""
+    key = save(connection, run_key, attempt_key, change.finding)
+    if change.alert:
+        awaits_line = change.question is not None and change.alert == "opened"
+        queue(connection, run_key, key, change.alert, now, held=awaits_line)
+
+
+def close_all(
+    connection: sa.Connection, how: Closing, now: float | None, *where: sa.ColumnElement[bool]
+) -> None:
+    """For findings that no judgement will reach again. With no time, as of their last sighting."""
+    keys = sa.select(findings.c.key, findings.c.run_key).where(findings.c.state == "open", *where)
+    for key, run_key in connection.execute(keys).all():
+        finding = finding_by_key(connection, key)
+        at = finding.confirmed_at if now is None else now
+        if change := advance(finding, Ended(how, at), at) or advance(finding, Cleared(), at):
+            record(connection, run_key, None, change, at)
+
+
+def catch_up(connection: sa.Connection, now: float) -> None:
+    """After an unmuting: of what was held back, says what holds now, to those who do not know."""
+    unmuted = (
+        sa.select(alerts, runs.c.silence_reported)
+        .select_from(alerts.join(runs).outerjoin(findings, findings.c.key == alerts.c.finding_key))
+        .where(alerts.c.state == "muted", alerts.c.event.not_in(ENDED))
+        .where(~runs.c.muted, findings.c.muted.is_not(True))
+        .order_by(alerts.c.key)
+    )
+    rows = connection.execute(unmuted).all()
+    for row in rows:
+        connection.execute(alerts.delete().where(alerts.c.key == row.key))
+    for row in {(row.run_key, row.finding_key): row for row in rows}.values():
+        if row.finding_key is None:
+            event = row.event if row.silence_reported else BACK_IN_CONTACT
+        elif is_closed(finding := finding_by_key(connection, row.finding_key)):
+            event = closing_event(finding)
+        elif finding.kind == "crash" and now - finding.opened_at > GIVE_UP_S:
+            continue  # history by now
+        else:
+            event = "opened"
+        queue(connection, row.run_key, row.finding_key, event, now)
 
 
 def queue_end(connection: sa.Connection, run_key: int, state: RunState, now: float) -> None:
@@ -79,6 +137,7 @@ def _told(
         alerts.c.server == server,
         alerts.c.destination.is_not(None),
         alerts.c.event.not_in(ENDED),
+        alerts.c.state != "muted",
     )
     latest = {row.destination: row for row in connection.execute(query.order_by(alerts.c.key))}
     return {

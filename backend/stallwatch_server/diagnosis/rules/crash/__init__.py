@@ -127,6 +127,7 @@ def _finding(snapshot: Snapshot, blamed: Blame, end: JobEnd) -> Finding:
         crash,
         title=crash.title + (snapshot.describe_places(culprits) if snapshot.has_roles else ""),
         advice=advice or crash.advice,
+        began_at=blamed.first.at,
         evidence=crash.evidence | {k: v for k, v in facts.items() if v is not None},
         suspects=[
             snapshot.suspect(known[s.rank], s.replica) if s.rank in known else s

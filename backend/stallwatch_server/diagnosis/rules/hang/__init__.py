@@ -32,6 +32,8 @@ def explain(scene: Scene) -> Finding | None:
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     whole, worlds = Scene(snapshot, now, thresholds), snapshot.worlds()
     scenes = [Scene(w, now, thresholds, whole.turns) if w.whole else whole for w in worlds]
+    if whole.is_suspended:
+        return [Hold(str(world.first_rank or "")) for world in worlds]  # it mends no hang
     if not snapshot.has_roles:
         return _judge_world(scenes[0])
     found: list[Finding] = []
@@ -63,8 +65,8 @@ def _judge_world(scene: Scene) -> list[Finding] | None:
     all_accounted_for = not scene.unheard and all(outcome(p) == "finished" for p in ended)
     if not scene.heard:
         return [] if snapshot.superseded or all_accounted_for else None
-    if all(process.condition == "suspended" for process in scene.heard):
-        return []  # the whole job is suspended
+    if scene.is_suspended:
+        return None
     if scene.is_stalled:
         if (hang := explain(scene)) is not None:
             return [hang]
@@ -72,4 +74,15 @@ def _judge_world(scene: Scene) -> list[Finding] | None:
     return []
 
 
-RULE = Rule("hang", judge)
+def has_recovered(finding: Finding, snapshot: Snapshot) -> bool:
+    """Ranks also stir when they are being ended, so without a step a hang waits a little longer."""
+    if finding.kind != "hang":
+        return not all(rank.has_ended for rank in snapshot.ranks)
+    counts = finding.evidence.get("counts", ())
+    steps = {rank: row["steps"] for row in counts for rank in row["ranks"]}
+    stuck = [suspect.rank for suspect in finding.suspects if suspect.rank in steps] or steps
+    ranks = [rank for rank in snapshot.ranks if rank.rank in stuck]
+    return bool(ranks) and all(rank.status.step > steps[rank.rank] for rank in ranks)
+
+
+RULE = Rule("hang", judge, clear_s=10, has_recovered=has_recovered)

@@ -66,6 +66,10 @@ class Scene:
         self.base_s = next(filter(None, chosen), thresholds.stall_after)
         self.turns = turns or Turns(snapshot, now, self.base_s)
 
+    @property
+    def is_suspended(self) -> bool:
+        return bool(self.heard) and all(p.condition == "suspended" for p in self.heard)
+
     @cached_property
     def is_stalled(self) -> bool:
         """A cheap test that spares a healthy run all the rest."""

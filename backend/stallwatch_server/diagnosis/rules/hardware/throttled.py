@@ -12,7 +12,7 @@ from stallwatch_server.diagnosis.signals import gpu_use
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Snapshot
 
-# Longer than it takes to find a straggler, which says more.
+# Longer than it takes to find a straggler of short steps. One that is found later takes over.
 SPAN_S, MIN_SHARE = 22, 0.8
 _READINGS: tuple[Column, ...] = ("temperature_c", "sm_clock_mhz", "sm_clock_max_mhz", "power_w")
 

@@ -12,6 +12,7 @@ from stallwatch._core.findings import Cause, Suspect
 from stallwatch._core.phases import COMPUTE, Phase
 from stallwatch_server.diagnosis.signals import gpu_use, robust
 from stallwatch_server.diagnosis.signals.peers import Comparison
+from stallwatch_server.diagnosis.signals.recent_steps import whole_steps_s
 from stallwatch_server.snapshot import Snapshot
 
 _PARTS: tuple[Phase | Literal["gc"], ...] = (*COMPUTE, "data", "other", "gc")
@@ -79,7 +80,8 @@ def reason_in_gpu(snapshot: Snapshot, worker: Suspect, phase: Phase, now: float)
     if (gpu := next(its_own, None)) is None:
         return None
     state = gpu_use.readings(snapshot, gpu.uuid, "temperature_c", "sm_clock_mhz", "power_w")
-    why = (gpu_use.throttled(snapshot, _THROTTLED_FOR_S, 0.5, now) or {}).get(gpu.uuid)
+    span_s = whole_steps_s(snapshot, _THROTTLED_FOR_S)
+    why = (gpu_use.throttled(snapshot, span_s, 0.5, now) or {}).get(gpu.uuid)
     if why:
         words = f": GPU {gpu.index} is throttled by {why}"
         return Reason("throttled", phase, words, COOLING_ADVICE, state)
