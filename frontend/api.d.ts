@@ -225,7 +225,22 @@ export interface Finding {
   began_at: number | null;
   opened_at: number;
   resolved_at: number | null;
-  closed_as: ("recovered" | "explained" | "finished" | "failed" | "stopped" | "killed" | "restarted") | null;
+  closed_at: number | null;
+  closed_as:
+    | (
+        | "recovered"
+        | "explained"
+        | "withdrawn"
+        | "finished"
+        | "failed"
+        | "stopped"
+        | "killed"
+        | "lost"
+        | "ended"
+        | "restarted"
+        | "retried"
+      )
+    | null;
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
@@ -362,7 +377,22 @@ export interface ListedFinding {
   began_at: number | null;
   opened_at: number;
   resolved_at: number | null;
-  closed_as: ("recovered" | "explained" | "finished" | "failed" | "stopped" | "killed" | "restarted") | null;
+  closed_at: number | null;
+  closed_as:
+    | (
+        | "recovered"
+        | "explained"
+        | "withdrawn"
+        | "finished"
+        | "failed"
+        | "stopped"
+        | "killed"
+        | "lost"
+        | "ended"
+        | "restarted"
+        | "retried"
+      )
+    | null;
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
@@ -460,7 +490,22 @@ export interface RunFinding {
   began_at: number | null;
   opened_at: number;
   resolved_at: number | null;
-  closed_as: ("recovered" | "explained" | "finished" | "failed" | "stopped" | "killed" | "restarted") | null;
+  closed_at: number | null;
+  closed_as:
+    | (
+        | "recovered"
+        | "explained"
+        | "withdrawn"
+        | "finished"
+        | "failed"
+        | "stopped"
+        | "killed"
+        | "lost"
+        | "ended"
+        | "restarted"
+        | "retried"
+      )
+    | null;
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;

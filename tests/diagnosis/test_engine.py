@@ -48,13 +48,14 @@ def test_a_small_straggler_does_not_hide_a_large_slowdown():
         (wire.Ending(signal="SIGTERM"), ["straggler", "pause"]),
     ],
 )
-def test_findings_about_a_running_job_end_with_it_and_tell_nobody(ending, ended):
+def test_all_findings_end_with_their_job_and_those_about_a_running_one_close(ending, ended):
     scene = Scene(Fault("compute", 0.5, (1,)))
     for rank in range(4):
         scene.change_rank(rank, ending=ending)
     others = map(standing, ["pause", "hang", "hardware", "config", "numerics"])
     found = look(scene, standing("straggler", "straggler"), *others)
-    assert found == [(kind, "resolved", None) for kind in ended]
+    assert [kind for kind, state, _ in found if state == "resolved"] == ended
+    assert [alert for _, _, alert in found] == ["ended"] * 6
 
 
 def test_the_benchmark_reports_and_fails_on_a_missed_target(capsys, monkeypatch):

@@ -305,7 +305,6 @@ QUIET = {
     "a debugger": [waiter(200), absent(phase="forward", for_s=200, in_debugger=True)],
     "polling while rank 0 prepares": [absent(for_s=200, quiet_s=0), absent(for_s=200)],
     "a notebook between cells": [rank(for_s=9000, idle=True)],
-    "the whole job is suspended": [witnessed("stopped", 900), witnessed("stopped", 900)],
     "unpickling holds the GIL": [waiter(30), witnessed("frozen", 30, CALL)],
     "gathers of unlike sizes": [rank(issued(("all_to_all", 1))), rank(issued(("all_to_all", 2)))],
     "a long evaluation": [
