@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import output
+from benchmarks import output, restart
 from benchmarks.agent import (
     capture,
     cuda,
@@ -50,6 +50,7 @@ ROWS: dict[str, Row] = {
     "runs": run_list.measure,
     "delete": deletion.measure,
     "hang": hang.measure,
+    "restart": restart.measure,
     "verdict": verdict.measure,
     "stored": stored_run.measure,
     "team": team.measure,

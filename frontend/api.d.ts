@@ -41,6 +41,7 @@ export type Reply =
   | PlacedRanks
   | Progress
   | RankTrace
+  | Restart
   | Run
   | RunChoices
   | RunDetail
@@ -244,6 +245,7 @@ export interface Finding {
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
+  loop_id: string | null;
 }
 export interface Suspect {
   rank: number | null;
@@ -396,6 +398,7 @@ export interface ListedFinding {
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
+  loop_id: string | null;
   attempt: number;
   current: boolean;
 }
@@ -444,6 +447,15 @@ export interface RankTrace {
   size_bytes: number | null;
   reason: string | null;
 }
+export interface Restart {
+  attempt: number;
+  finding_id: string;
+  title: string;
+  fault_at: number;
+  found_at: number;
+  started_at: number;
+  next_step_at: number | null;
+}
 export interface RunChoices {
   now: number;
   runs: Run[];
@@ -460,6 +472,7 @@ export interface RunDetail {
   layout: JobLayout | null;
   gpus: RunGpu[];
   lost_batches: number;
+  restarts: Restart[];
   failing_rules: string[];
   charts: Chart[];
   series: {
@@ -509,6 +522,7 @@ export interface RunFinding {
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
+  loop_id: string | null;
   attempt: number;
   current: boolean;
 }

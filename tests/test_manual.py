@@ -94,7 +94,8 @@ def openapi(tmp_path_factory):
 
 def test_kinds_and_causes():
     assert listed(FINDINGS, "Findings") == set(get_args(Kind))
-    causes = {cause for kind in get_args(Kind) for cause in listed(FINDINGS, kind)}
+    with_causes = set(get_args(Kind)) - {"restart_loop"}  # it takes its failure's
+    causes = {cause for kind in with_causes for cause in listed(FINDINGS, kind)}
     assert causes == set(get_args(Cause))
 
 

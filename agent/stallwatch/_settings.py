@@ -37,8 +37,8 @@ def parse_amount(unit: str, text: str | float) -> float:
 
 
 def parse_on_hang(text: str) -> str:
-    if text not in ("report", "kill"):
-        raise ValueError("expected report or kill")
+    if text not in ("report", "kill", "restart"):
+        raise ValueError("expected report, kill or restart")
     return text
 
 
@@ -71,6 +71,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "run_id": parse_run_id,
     "stall_after": functools.partial(parse_amount, "seconds"),
     "on_hang": parse_on_hang,
+    "on_fault": str,
     "captures": parse_captures,
     "spool_mib": functools.partial(parse_amount, "MiB"),
     "memory_lines": parse_memory_lines,
@@ -93,6 +94,7 @@ class Settings:
     memory_lines: str = "auto"
     output: str | None = None  # None is on
     captures: str | None = None  # None allows all
+    on_fault: str | None = None
 
     @classmethod
     def read(cls, overrides: Mapping[str, object] | None = None) -> Settings:

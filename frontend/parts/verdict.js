@@ -186,7 +186,7 @@ export function verdictCard(page) {
 /** @param {RunDetail} page @param {string | null} exceptId */
 export function otherFindings({ run, now, findings, attempts }, exceptId) {
   const rows = findings
-    .filter(({ id }) => id !== exceptId)
+    .filter(({ id, loop_id }) => id !== exceptId && !loop_id)
     .map((finding) =>
       el(
         "li",

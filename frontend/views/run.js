@@ -7,6 +7,7 @@ import { runHours } from "../parts/hours.js";
 import { housekeepingButtons } from "../parts/housekeeping.js";
 import { liveStacks } from "../parts/live-stacks.js";
 import { outputView } from "../parts/output.js";
+import { restartsView } from "../parts/restarts.js";
 import { runHeader, titleRun, unknownRun } from "../parts/run-header.js";
 import { traces } from "../parts/traces.js";
 import { trainingFigures } from "../parts/training.js";
@@ -90,6 +91,7 @@ export function showRun(main, runId) {
       render(top, runHeader(page, false, actions), verdictCard(page), trainingFigures(page));
       render(
         middle,
+        restartsView(page),
         el("div", {}, workersView(page)),
         otherFindings(page, page.verdict.finding_id),
       );

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from types import FrameType
 
@@ -23,6 +24,7 @@ _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 # torchrun turns a signal that was sent to it alone into an exception and exit code 1.
 _TORCHRUN_STOPPED = re.compile(r"SignalException: Process \d+ got signal: (\d\d?)\b")
 _LAST_WORDS_CHARS = 2000
+_HANGUP_GRACE_S = 120.0  # a job that runs on for longer has survived the loss of its terminal
 
 
 def cannot_start(command: Sequence[str], error: OSError) -> CommandError:
@@ -52,6 +54,7 @@ def _is_in_foreground() -> bool:
 class Job:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._stopped_by: str | None = None
+        self._stopped_at = 0.0
         self._ended = threading.Event()
         self._stderr = watch_stderr()
         try:
@@ -79,6 +82,8 @@ class Job:
             return None
         code = self.return_code
         tail = self._stderr.tail() if code else None  # a job that went well keeps its output
+        if self._stopped_by == "SIGHUP" and time.monotonic() - self._stopped_at > _HANGUP_GRACE_S:
+            self._stopped_by = None
         relayed = _TORCHRUN_STOPPED.search((tail or "")[-_LAST_WORDS_CHARS:])
         return Ending(
             exit_code=code if code >= 0 else None,
@@ -86,6 +91,12 @@ class Job:
             stopped_by=self._stopped_by or (signal_name(int(relayed[1])) if relayed else None),
             stderr_tail=tail,
         )
+
+    def outwait(self, work: threading.Thread) -> None:
+        """After the job's end: until ``work`` is done, or a signal asks us to stop."""
+        stopped_at = self._stopped_at
+        while work.is_alive() and self._stopped_at == stopped_at:
+            work.join(0.1)
 
     def _await_exit(self) -> None:
         self._process.wait()
@@ -96,7 +107,7 @@ class Job:
 
     def _forward(self, number: int, frame: FrameType | None) -> None:
         if number in _STOPPING:
-            self._stopped_by = signal_name(number)
+            self._stopped_by, self._stopped_at = signal_name(number), time.monotonic()
         # A terminal sends its keys to the whole foreground group, so the job has this one already.
         if not (number in _FROM_KEYBOARD and _is_in_foreground()):
             self._process.send_signal(number)

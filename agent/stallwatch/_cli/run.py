@@ -17,11 +17,12 @@ from stallwatch import _local_server as local_server
 from stallwatch._cli.job import Job, cannot_start, exit_like
 from stallwatch._cli.support import CommandError, flag_type
 from stallwatch._core import wire
-from stallwatch._guard import guarded, note
+from stallwatch._guard import guarded, note, start_thread
 from stallwatch._monitor import identity
 from stallwatch._monitor.switches import UNDER_RUN, is_disabled
-from stallwatch._monitor.verdicts import HANG_EXIT_CODE, Verdicts, end_processes
+from stallwatch._monitor.verdicts import HANG_EXIT_CODE, Verdicts, end_processes, ended_on_hang
 from stallwatch._settings import PARSERS, Settings
+from stallwatch._telemetry.claims import fault_runners
 
 SHORT_EXIT_S = 0.3  # the ranks have waited for an absent or slow server already
 BRIEF_S = 1.0
@@ -33,7 +34,8 @@ _FLAGS = {
     "role": ("ROLE", "these ranks' part in a job that has several, such as trainer or rollout"),
     "run_id": ("ID", "continue this run, or join it from another node"),
     "stall_after": ("SECONDS", "silence in forward or backward that counts as a hang (10)"),
-    "on_hang": ("ACTION", f"report, or kill: end a hung job with exit code {HANG_EXIT_CODE}"),
+    "on_hang": ("ACTION", "report, kill the job, or restart: end its ranks for a new start"),
+    "on_fault": ("COMMAND", "gets each hang, crash or hardware fault as JSON on its stdin"),
     "captures": ("LIST", "none, or those to allow out of stacks,profile,trace,native (all)"),
     "output": ("on|off", "whether the run's page gets what the ranks print (on)"),
 }
@@ -67,6 +69,8 @@ def main(arguments: argparse.Namespace) -> int:
     )
     process_id = identity.new_process_id()
     os.environ[identity.LAUNCHED_AT] = str(round(1000 * time.time()))
+    if settings.on_fault:  # tells this node's witnesses to leave the command to us
+        fault_runners.take(process_id)
     job = Job(command, _job_environment(settings, process_id))
     if settings.server:
         note(f"watch this run at {settings.server}/runs/{settings.run_id}")
@@ -81,8 +85,9 @@ def _job_environment(settings: Settings, process_id: str) -> dict[str, str]:
 
 
 def _follow(job: Job, settings: Settings, process_id: str) -> bool:
-    """Reports on the job until it ends. True if it was killed for a hang."""
+    """Reports on the job until it ends. True if it was ended for a hang."""
     from stallwatch._link.link import EXIT_LIMIT_S, Link  # slow to load, so the job starts first
+    from stallwatch._monitor.on_fault import FaultCommand, await_command
 
     origin = time.monotonic()
     who = wire.Identity(
@@ -92,24 +97,48 @@ def _follow(job: Job, settings: Settings, process_id: str) -> bool:
 
     hello = functools.partial(identity.hello, process_id, "launcher", who, origin)
     kill_order = threading.Event()
-    link = Link(settings, hello, Verdicts(settings, kill_order.set, prints=True).take)
+    command = FaultCommand(settings, hello) if settings.on_fault else None
+
+    def order_kill(hang: wire.HangVerdict) -> None:
+        def after_command() -> None:
+            await_command(hang.finding_id)
+            if verdicts.is_still_due():
+                kill_order.set()
+
+        start_thread("on-hang", after_command if command else kill_order.set)
+
+    def take(ack: wire.Ack) -> None:
+        if command is not None:
+            command.take(ack.faults, ack.hang and ack.hang.finding_id)
+        verdicts.take(ack)
+
+    verdicts = Verdicts(settings, order_kill if settings.on_hang == "kill" else None, prints=True)
+    link = Link(settings, hello, take)
     killed = False
     while (ending := job.wait(1.0)) is None:
         if kill_order.is_set() and not killed:
             killed = True
             # First, or ranks whose handlers exit cleanly would look as if the hang had cleared.
-            notice = wire.Ending(exit_code=HANG_EXIT_CODE, stopped_by="on-hang")
-            link.send(wire.Batch(time.monotonic() - origin, ending=notice))
+            link.send(wire.Batch(time.monotonic() - origin, ending=ended_on_hang()))
             link.flush(SHORT_EXIT_S)
             with contextlib.suppress(psutil.NoSuchProcess):
-                command = psutil.Process(job.pid)
-                end_processes([command, *command.children(recursive=True)])
+                parent = psutil.Process(job.pid)
+                end_processes([parent, *parent.children(recursive=True)])
         else:
             link.send(wire.Batch(time.monotonic() - origin))
+    if settings.on_hang == "restart" and ending.stopped_by is None and link.connected:
+        link.send(wire.Batch(time.monotonic() - origin))  # the ranks may have heard before us
+        link.flush(EXIT_LIMIT_S)
+        if killed := verdicts.stands:
+            note(f"nothing in the job restarted its hung ranks; exiting with {HANG_EXIT_CODE}")
     if killed:
         ending.exit_code, ending.signal, ending.stopped_by = HANG_EXIT_CODE, None, "on-hang"
     # A command that ends at once leaves the link no time to connect.
     keeps_up = link.keeps_up or time.monotonic() - origin < BRIEF_S
     link.send(wire.Batch(time.monotonic() - origin, ending=ending))
     link.close(EXIT_LIMIT_S if keeps_up else SHORT_EXIT_S)
+    if command is not None:
+        has_failed = job.return_code != 0 and ending.stopped_by in (None, "SIGHUP")
+        job.outwait(start_thread("on-fault", lambda: command.see_out(has_failed and not killed)))
+        command.abort()
     return killed

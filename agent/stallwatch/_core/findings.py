@@ -14,7 +14,7 @@ from stallwatch._core.wire import Frame
 # fmt: off
 Kind = Literal[
     "hang", "pause", "crash", "straggler", "slowdown", "bottleneck", "imbalance", "memory",
-    "hardware", "config", "numerics",
+    "hardware", "config", "numerics", "restart_loop",
 ]
 Cause = Literal[
     ErrorCause,  # of a crash; a few also serve other kinds
@@ -88,6 +88,7 @@ class Finding:
     acknowledged_at: float | None = None
     acknowledged_by: str | None = None  # a token's name, on a server that asks for one
     muted: bool = False
+    loop_id: str | None = None  # of the restart loop that it has become part of
 
     @property
     def outlasted_attempt(self) -> bool:

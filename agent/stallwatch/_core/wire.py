@@ -40,6 +40,7 @@ MAX_HOLDERS = 8
 MAX_DEVICES = 16
 MAX_OUTPUT_LINES = 4096
 MAX_UNSETTLED_LINES = 128
+MAX_FAULTS = 256
 MAX_PROCESSES = 128  # on one connection
 ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}\Z"
 
@@ -524,6 +525,23 @@ class Replay(_Message, tag="replay"):
     last: bool = False
 
 
+class FaultQuery(_Message, tag="fault_query"):
+    """In place of a hello: asks for the faults of a process's job, and is no sign of its life."""
+
+    hello: Hello
+    heard: Annotated[list[Name], Meta(max_length=MAX_FAULTS)] = []  # the findings' ids
+
+
+class Fault(_Message):
+    finding_id: Name
+    json: bytes
+
+
+class Faults(_Message, tag="faults"):
+    faults: list[Fault] = []
+    explains_end: bool = False  # some finding says why the attempt has ended
+
+
 class Welcome(_Message, tag="welcome"):
     protocol: int
     acked_seq: Count
@@ -544,6 +562,7 @@ class Ack(_Message, tag="ack"):
     hang: HangVerdict | None = None
     requests: list[Request] = []
     process_id: Id | None = None  # as in the batch
+    faults: Count = 0  # how many the run has had
 
 
 class Refusal(_Message, tag="refusal"):
@@ -554,8 +573,8 @@ class Refusal(_Message, tag="refusal"):
 
 
 encode = msgspec.msgpack.encode
-decode_from_agent = msgspec.msgpack.Decoder(Hello | Batch | Replay).decode
-decode_from_server = msgspec.msgpack.Decoder(Welcome | Ack | Refusal).decode
+decode_from_agent = msgspec.msgpack.Decoder(Hello | Batch | Replay | FaultQuery).decode
+decode_from_server = msgspec.msgpack.Decoder(Welcome | Ack | Faults | Refusal).decode
 
 
 def clip(text: str, limit: int = MAX_NAME_CHARS) -> str:

@@ -23,13 +23,12 @@ from stallwatch._guard import guarded, note, start_thread
 from stallwatch._link.link import EXIT_LIMIT_S, Link
 from stallwatch._memory.lines import with_sources
 from stallwatch._memory.watch import MemoryWatch
-from stallwatch._monitor import identity
+from stallwatch._monitor import identity, on_fault, verdicts
 from stallwatch._monitor.exits import uncaught_error
 from stallwatch._monitor.habits import habits
 from stallwatch._monitor.joining import Joining
 from stallwatch._monitor.progress import ProgressReader
 from stallwatch._monitor.switches import UNDER_RUN
-from stallwatch._monitor.verdicts import HANG_EXIT_CODE, Verdicts
 from stallwatch._output.output import Output
 from stallwatch._probes.checkpoints import resumption, saves
 from stallwatch._probes.device_clock import device_clock
@@ -61,7 +60,7 @@ class Monitor:
     def __init__(self, overrides: Mapping[str, object], joining: Joining, launches: bool) -> None:
         """``launches``: whether this process has started other workers."""
         settings = Settings.read(overrides)
-        # Under `stallwatch run`, that command does the talking, and ends a hung job.
+        # Under `stallwatch run`, that command does the talking, and kills a hung job.
         self._launcher_id = os.environ.get(UNDER_RUN)
         standalone = self._launcher_id is None
         if standalone and settings.server is None:
@@ -84,7 +83,11 @@ class Monitor:
         self._timer = StepTimer(self._rows, Updates(self.logged.add_own, self.logged.non_finite))
         framework_values.log = functools.partial(self.logged.log, by_user=False)
         self.watchdog = Watchdog(self._timer, settings.stall_after)
-        self._verdicts = Verdicts(settings, self._end_hung_job, prints) if standalone else None
+        act = self._end_hung_job if verdicts.ends_itself(settings, not standalone) else None
+        restarts = settings.on_hang == "restart"
+        self._verdicts = verdicts.Verdicts(settings, act, prints and not restarts)
+        if restarts and self._warns_of_drops and not self._is_ray_worker:
+            verdicts.warn_if_nothing_restarts()
         self._ending: wire.Ending | None = None
         self._loaders = SharedFile.create()
         self._requests = Requests(settings, self._loaders)
@@ -178,6 +181,8 @@ class Monitor:
     @guarded
     def report_crash(self, error: BaseException) -> None:
         """At once: other threads may keep the process from ever reaching its exit."""
+        if self._ending and self._ending.stopped_by:
+            return  # it has only lost the peers that were ended a moment earlier
         # The first alert should say what filled the GPU, unless finding out would hold it up.
         if explains_first := self._memory.explains_quickly:
             self._memory.explain(error)
@@ -231,17 +236,30 @@ class Monitor:
     @guarded
     def _take_ack(self, ack: wire.Ack) -> None:
         self._requests.take(ack, self._link.server_revision)
-        if self._verdicts is not None:
-            self._verdicts.take(ack)
+        if self._witness is not None and self._settings.on_fault:
+            self._witness.pass_on(ack)
+        self._verdicts.take(ack)
 
-    def _end_hung_job(self) -> None:
+    def _end_hung_job(self, hang: wire.HangVerdict) -> None:
+        restarts = self._settings.on_hang == "restart"
+        if restarts and self.only_launches:
+            return  # it may be what starts the ranks again
+
         def end() -> None:
+            if self._settings.on_fault:
+                on_fault.await_command(hang.finding_id)
+                if not self._verdicts.is_still_due():
+                    return
             try:
-                self._ending = wire.Ending(exit_code=HANG_EXIT_CODE, stopped_by="on-hang")
+                if restarts:
+                    verdicts.announce_restart(hang, self._launcher_id is not None)
+                self._ending = verdicts.ended_on_hang()
                 self._send()
                 self._link.close()
+                if restarts and not self._launches:
+                    verdicts.kill_children(os.getpid())
             finally:
-                os._exit(HANG_EXIT_CODE)
+                os._exit(verdicts.HANG_EXIT_CODE)
 
         start_thread("on-hang", end)
 

@@ -69,6 +69,9 @@ class Claims:
         return "\0stallwatch-" + hashlib.sha256(whole.encode()).hexdigest()[:32]
 
 
+fault_runners = Claims("on-fault")  # each `stallwatch run` that has such a command holds its id
+
+
 def worker_mark(pid: int) -> str:
     """Held by the run's worker with this pid."""
     return f"pid {pid}"

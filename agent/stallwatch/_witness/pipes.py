@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from stallwatch._core.wire import Hello
+from stallwatch._core.wire import Ack, Hello
 from stallwatch._probes.timeline import timeline
 from stallwatch._secrets import known_secrets
 from stallwatch._settings import Settings
@@ -68,6 +68,7 @@ class WitnessPipes:
             "origin": origin,
             "output": output,
             "settings": dataclasses.asdict(settings),
+            "directory": os.path.realpath("/proc/self/cwd") if settings.on_fault else None,
         }
 
     def beat(self, hello: Hello, agent_thread: int | None) -> None:
@@ -83,6 +84,12 @@ class WitnessPipes:
             secrets=known_secrets(),
             **self._introduction,
         )
+
+    def pass_on(self, ack: Ack) -> None:
+        """What the witness needs in order to run the `--on-fault` command."""
+        news = [ack.faults, ack.hang and ack.hang.finding_id]
+        if news != self._said.get("faults", [0, None]):
+            self._say(faults=news)
 
     def finish(self, process_exits: bool) -> None:
         """At exit the witness stays, to see whether the process then dies in its clean-up."""

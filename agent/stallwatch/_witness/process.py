@@ -6,8 +6,10 @@ End-of-file on the first pipe is the rank's end. A third takes its loader worker
 
 import contextlib
 import json
+import math
 import os
 import select
+import signal
 import sys
 import time
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 SILENCE_S = 3.0
 TICK_S = 1.0
 TICKS_TO_DUMP = 3
+HANGUP_S = 5.0
 MAX_DUMP_BYTES = 2**20
 
 
@@ -47,11 +50,14 @@ class Witness:
         self._starved_ticks = 0
         self._oom_kills = [count_oom_kills()]
         self._reporter: Any = None
+        self._terminal_seen_at = -math.inf
         os.set_blocking(dumps, False)
 
     def watch(self) -> None:
         while not self._known.get("dismissed"):
             asleep_at = time.monotonic()
+            if os.isatty(2):  # false once the terminal has closed
+                self._terminal_seen_at = asleep_at
             ready = select.select([self._heartbeats, self._dumps], [], [], TICK_S)[0]
             if self._heartbeats in ready and not self._take_heartbeats():
                 self._report_end()
@@ -73,6 +79,8 @@ class Witness:
         number, pids = self._known.pop("workers", (0, []))
         if pids and self._load_reporter():
             self._reporter.answer(number, pids, self._answers)
+        if "faults" in self._known and self._load_reporter():
+            self._reporter.orders.hear_of_faults(self._known, *self._known.pop("faults"))
         self._silent_s, self._starved_ticks = 0.0, 0
         self._dump = self._dump[self._dump.find(b"Fatal") :] if b"Fatal" in self._dump else b""
         self._oom_kills = [*self._oom_kills[-4:], count_oom_kills()]
@@ -109,11 +117,16 @@ class Witness:
         stat = read_stat(self._pid)  # first of all: the parent is about to reap it
         status = int(stat[49]) if len(stat) > 49 else None
         self._take_dump()
+        has_hung_up = time.monotonic() - self._terminal_seen_at < HANGUP_S and not os.isatty(2)
+        if status is None and has_hung_up and not self._known.get("exiting"):
+            status = signal.SIGHUP  # it was reaped too quickly for us to read that
         if (status or not self._known.get("exiting")) and self._load_reporter():
             before, after = self._oom_kills[0], count_oom_kills()
             oom_kills = None if before is None or after is None else after - before
             page = b"" if self._last_call is None else os.pread(self._last_call, 2**16, 0)
             self._reporter.end(self._known, status, oom_kills, self._dump, page)
+        if self._known.get("settings", {}).get("on_fault") and self._load_reporter():
+            self._reporter.orders.see_out(self._known, has_failed=status != 0)
 
     def _load_reporter(self) -> bool:
         if self._reporter is None and "path" in self._known:

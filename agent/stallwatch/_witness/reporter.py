@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from stallwatch._watchdog.life import Activity, children_of, cpu_s
 from stallwatch._witness import dumps
 from stallwatch._witness.captures import NativeStack, answer_in_background
 from stallwatch._witness.last_call import call_in
+from stallwatch._witness.orders import Orders
 from stallwatch._witness.workers import TURNED_OFF
 
 SEND_LIMIT_S = 1.5
@@ -38,6 +38,7 @@ class Reporter:
         self._printed = False
         self._spool: Spool | None = None
         self.native = NativeStack(pid)
+        self.orders = Orders(pid, _hello, self._send_batch)
 
     answer = staticmethod(answer_in_background)
 
@@ -60,7 +61,8 @@ class Reporter:
         elif testimony.condition == "frozen":  # early enough to be in the verdict
             self.native.add_to(testimony, after_s=_limit_s(known, testimony) / 2)
         self._print_if_frozen(known, testimony)
-        self._send(known, testimony)
+        if (ack := self._send(known, testimony)) is not None:
+            self.orders.take(known, ack)
 
     def end(
         self, known: dict[str, Any], status: int | None, kills: int | None, dump: bytes, page: bytes
@@ -80,18 +82,21 @@ class Reporter:
             testimony.exit_code = os.WEXITSTATUS(status)
         self._send(known, testimony)
 
-    def _send(self, known: dict[str, Any], testimony: wire.Testimony) -> None:
-        settings = Settings(**known["settings"])
-        hello = _hello(known)
+    def _send(self, known: dict[str, Any], testimony: wire.Testimony) -> wire.Ack | None:
         learn_secrets(known.get("secrets", ()))
         words = known.get("output") and guarded(last_words)(known["output"], known["origin"])
-        batch = redacted(wire.Batch(hello.at_s, testimony=testimony, unsettled=words))
-        if settings.server and _deliver(settings, hello, batch):
-            return
+        batch = wire.Batch(_hello(known).at_s, testimony=testimony, unsettled=words)
+        return self._send_batch(known, redacted(batch))
+
+    def _send_batch(self, known: dict[str, Any], batch: wire.Batch) -> wire.Ack | None:
+        settings = Settings(**known["settings"])
+        if settings.server and (ack := _deliver(settings, _hello(known), batch)):
+            return ack
         if self._spool is None:
             self._spool = Spool(settings, lambda: _hello(known), prefix="witness-")
         with contextlib.suppress(OSError):  # the rank has warned of that
             self._spool.append(0, wire.encode(batch), tuple)
+        return None
 
     def _is_active(self) -> bool:
         children = children_of(self._pid)
@@ -124,19 +129,19 @@ def _hello(known: dict[str, Any]) -> wire.Hello:
     return redacted(hello)
 
 
-def _deliver(settings: Settings, hello: wire.Hello, batch: wire.Batch) -> bool:
-    stored = threading.Event()
+def _deliver(settings: Settings, hello: wire.Hello, batch: wire.Batch) -> wire.Ack | None:
+    acks: list[wire.Ack] = []
 
     def exchange() -> None:
         try:
             with open_connection(str(settings.server), settings) as connection:
-                for message, answer in ((hello, wire.Welcome), (batch, wire.Ack)):
-                    connection.send(wire.encode(message))
-                    receive(connection, answer, SEND_LIMIT_S)
-                stored.set()
+                connection.send(wire.encode(hello))
+                receive(connection, wire.Welcome, SEND_LIMIT_S)
+                connection.send(wire.encode(batch))
+                acks.append(receive(connection, wire.Ack, SEND_LIMIT_S))
         except FAILURES as error:
             if says_deleted(error):  # there is nothing to keep
-                stored.set()
+                acks.append(wire.Ack(0))
 
     start_thread("testimony", exchange).join(SEND_LIMIT_S)
-    return stored.is_set()
+    return next(iter(acks), None)

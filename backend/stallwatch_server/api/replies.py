@@ -13,6 +13,7 @@ from stallwatch._core.phases import Phase
 from stallwatch_server import clock
 from stallwatch_server.loss import Loss
 from stallwatch_server.run_states import RunState
+from stallwatch_server.store.records.restarts import Restart
 
 Tone = Literal["good", "neutral", findings.Severity]
 Order = Literal["rank", "stage", "context", "tensor", "expert", "role", "host"]  # of the heatmap
@@ -216,6 +217,7 @@ class RunDetail(Push):
     layout: JobLayout | None
     gpus: list[RunGpu]
     lost_batches: int
+    restarts: list[Restart]
     failing_rules: list[str]
     charts: tuple[Chart, ...]
     series: dict[str, list[str]]  # the columns of each kind

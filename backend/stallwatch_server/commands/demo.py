@@ -19,6 +19,7 @@ RANKS = 3
 # How long each is healthy, in seconds, and what happens then.
 SCENARIOS = {
     "hang": (20, "rank 1 sticks in backward"),
+    "restart": (15, "rank 1 sticks in backward, and the job is restarted and finishes"),
     "straggler": (15, "rank 1's data loader slows down, and the others wait for it"),
     "imbalance": (10, "rank 1 starts to hold far more GPU memory than the others"),
     "crash": (15, "rank 1 meets a bad label and takes the others down with it"),
@@ -53,6 +54,9 @@ def main(arguments: argparse.Namespace) -> int:
     flags = ["--name", f"demo: {arguments.scenario}"]
     flags += ["--server", arguments.server] if arguments.server else []
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
+    if arguments.scenario == "restart":
+        flags += ["--on-hang", "restart"]
+        torchrun.append("--max-restarts=1")
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     # Left among the installed packages, the script would count as a library and not as the user's.
     with tempfile.TemporaryDirectory(prefix="stallwatch-demo-") as folder:

@@ -103,4 +103,5 @@ def main(scenario: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+    main({"restart": "hang" if is_first_attempt else "healthy"}.get(sys.argv[1], sys.argv[1]))

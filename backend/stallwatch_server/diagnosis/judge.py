@@ -16,6 +16,7 @@ from stallwatch._core.findings import Finding
 from stallwatch_server.diagnosis.engine import apply_rules
 from stallwatch_server.diagnosis.hang_orders import HangOrders
 from stallwatch_server.diagnosis.lifecycle.course import sequel_of
+from stallwatch_server.diagnosis.loops import Loops
 from stallwatch_server.diagnosis.run_state import (
     GIVE_UP_S,
     is_over,
@@ -28,7 +29,7 @@ from stallwatch_server.incident import Change
 from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.snapshot import Question, Snapshot
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.records import alerts, findings, requests, runs, telling
+from stallwatch_server.store.records import alerts, faults, findings, requests, runs, telling
 from stallwatch_server.store.records.runs import Attempt, Run
 from stallwatch_server.store.records.snapshots import load_launchers, load_snapshot
 from stallwatch_server.store.team.presence import Presence
@@ -54,6 +55,8 @@ class _Judgement:
     hangs: HangOrders = field(default_factory=HangOrders)
     settled_attempts: list[int] = field(default_factory=list)
     settled: bool = False
+    attempts: list[Attempt] = field(default_factory=list)
+    is_live: bool = True  # or else replayed
     is_stalled: bool = False
 
 
@@ -132,6 +135,7 @@ class Judge:
                 question=None,
                 hangs=HangOrders(),
                 settled=False,
+                is_live=False,
             )
             self._store(quiet, moment).result()
 
@@ -148,7 +152,7 @@ class Judge:
             self._log_failure(f"the rule {rule}", run)
 
         launchers = load_launchers(connection, run.key)
-        attempts = runs.attempts_of(connection, run.key)
+        attempts = judgement.attempts = runs.attempts_of(connection, run.key)
         latest = attempts[-1] if attempts else None
         newest = load_snapshot(connection, latest, launchers)
         for attempt in (*(earlier for earlier in attempts[:-1] if earlier.watched), latest):
@@ -211,8 +215,13 @@ class Judge:
         def write(connection: sa.Connection) -> None:
             if runs.verdicts_so_far(connection, run.key) != judgement.earlier_verdicts:
                 return  # deleted, merged, restarted or judged elsewhere since it was read
+            loops = Loops(connection, run.key, judgement.attempts, now, judgement.is_live)
             for attempt_key, change in judgement.changes:
-                telling.record(connection, run.key, attempt_key, change, now)
+                told = loops.absorb(attempt_key, change)
+                telling.record(connection, run.key, attempt_key, told, now)
+            loops.close_if_past(judgement.state == "finished")
+            if any(change.alert == "opened" for _, change in judgement.changes):
+                faults.count_faults(connection, run.key)
             if judgement.question is not None:
                 requests.make(connection, run.key, *judgement.question, now)
             silent = judgement.out_of_contact

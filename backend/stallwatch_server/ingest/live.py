@@ -132,4 +132,6 @@ def _packed(message: Message) -> wire.Hello | PackedBatch:
     """The decoded batch must not outlive this call: freeing it later, out of cache, costs more."""
     if isinstance(message, wire.Replay):
         raise RefusedError("a replay needs a connection of its own")
+    if isinstance(message, wire.FaultQuery):
+        raise RefusedError("a query for faults needs a connection of its own")
     return pack_batch(message) if isinstance(message, wire.Batch) else message

@@ -21,7 +21,7 @@ MAX_MESSAGES_PER_S = 500
 MAX_TABLES_PER_S = 4000
 BURST_S = 0.5
 
-Message = wire.Hello | wire.Batch | wire.Replay
+Message = wire.Hello | wire.Batch | wire.Replay | wire.FaultQuery
 
 
 class _AnyOpening(msgspec.Struct):

@@ -11,6 +11,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 
 from stallwatch._core import wire
 from stallwatch_server.access import Viewer
+from stallwatch_server.ingest.faults import answer_faults
 from stallwatch_server.ingest.live import LiveConnection
 from stallwatch_server.ingest.messages import Inbox, refusal_for, send
 from stallwatch_server.ingest.replay import take_replay
@@ -51,6 +52,8 @@ async def _exchange(socket: WebSocket, server: Services, token: Token) -> None:
     server.check_room(for_agents=0)  # this one is counted already
     if isinstance(first, wire.Replay):
         await take_replay(socket, inbox, server, token, first)
+    elif isinstance(first, wire.FaultQuery):
+        await answer_faults(socket, server, token, first)
     elif isinstance(first, wire.Hello):
         await LiveConnection(socket, inbox, server, token).follow(first)
     else:

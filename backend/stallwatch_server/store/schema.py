@@ -55,9 +55,10 @@ runs = sa.Table(
     sa.Column("heard_at", sa.Double, nullable=False),
     # While true, the judge looks at the run.
     sa.Column("watched", sa.Boolean, nullable=False, index=True),
-    # Both are passed on to the run's agents with every acknowledgement.
+    # These three are passed on to the run's agents with every acknowledgement.
     sa.Column("stack_requests", sa.Integer, nullable=False),
     sa.Column("hang_verdict", sa.JSON(none_as_null=True)),
+    sa.Column("faults", sa.Integer, nullable=False, server_default="0"),
     sa.Column("failing_rules", sa.JSON, nullable=False, server_default="[]"),  # their names
     _flag("muted"),
     _flag("silence_reported"),  # people were told that the run is out of contact
@@ -96,6 +97,7 @@ attempts = sa.Table(
     sa.Column("started_at", sa.Double, nullable=False),
     sa.Column("steps", sa.BigInteger, nullable=False),
     sa.Column("watched", sa.Boolean, nullable=False),
+    sa.Column("first_step_at", sa.Double),  # when its first step ended
     sqlite_autoincrement=True,
 )
 
@@ -268,6 +270,7 @@ findings = sa.Table(
     sa.Column("acknowledged_at", sa.Double),
     sa.Column("acknowledged_by", sa.Text),
     _flag("muted"),
+    sa.Column("loop_id", sa.Text),  # of the restart loop that stands for it in lists and alerts
     sa.Index(None, "run_key", "state"),
     sqlite_autoincrement=True,
 )

@@ -17,7 +17,7 @@ from stallwatch_server.api.ui.verdict import lull_s, ranked_findings, verdict
 from stallwatch_server.api.ui.workers import describe_workers
 from stallwatch_server.services import Server
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.records import requests, search
+from stallwatch_server.store.records import requests, restarts, search
 from stallwatch_server.store.records.gpus import used_gpus
 from stallwatch_server.store.records.runs import attempts_of, count_lost_batches
 from stallwatch_server.store.records.snapshots import load_snapshot
@@ -25,6 +25,7 @@ from stallwatch_server.store.records.snapshots import load_snapshot
 router = APIRouter(prefix="/api/ui")
 
 MAX_FINDINGS = 100
+MAX_RESTARTS = 10
 MAX_STACK_GROUPS = 32
 
 
@@ -57,6 +58,7 @@ def _detail(
         attempt = attempt_or_404(connection, run, by_number.get(number))
         snapshot = load_snapshot(connection, attempt, [])
         lost_batches = count_lost_batches(connection, run.key)
+        restarted = restarts.latest_restarts(connection, attempts, MAX_RESTARTS)
         series = search.series_kinds(connection, attempt.key) if attempt else {}
         is_latest = attempt is None or attempt == attempts[-1]
         training = describe_training(
@@ -80,6 +82,7 @@ def _detail(
         ],
         lost_batches=lost_batches,
         failing_rules=list(run.failing_rules),
+        restarts=restarted,
         charts=CHARTS,
         series=series,
         non_finite=first_non_finite(snapshot),

@@ -84,7 +84,8 @@ def _row(database: Database, run_id: str) -> RunRow | None:
     latest = replace(attempts[-1], steps=0) if attempts else None  # steps would defeat the cache
     trend, lull = _trend(database, latest, run.state, edition)
     summed_up = verdict(run, attempts, ranked, lull)
-    shown = [ListedFinding(**vars(f)) for f in ranked if f.current or f.id == summed_up.finding_id]
+    own = (f for f in ranked if (f.current and not f.loop_id) or f.id == summed_up.finding_id)
+    shown = [ListedFinding(**vars(finding)) for finding in own]
     return RunRow(**vars(run), **vars(trend), verdict=summed_up, findings=shown)
 
 

@@ -45,10 +45,11 @@ def ranked_findings(
     return sorted(found, key=_precedence)
 
 
-def _precedence(finding: RunFinding) -> tuple[bool, int, bool]:
+def _precedence(finding: RunFinding) -> tuple[bool, int, bool, bool]:
     if not finding.current:
-        return True, 0, False  # the past stays newest first
-    return False, -SEVERITIES.index(finding.severity), finding.kind not in ("crash", "hang")
+        return True, 0, False, False  # the past stays newest first
+    kinds = (finding.kind != "restart_loop", finding.kind not in ("crash", "hang"))
+    return False, -SEVERITIES.index(finding.severity), *kinds
 
 
 def lull_s(snapshot: Snapshot) -> float | None:

@@ -82,6 +82,7 @@ class _Sender:
     heard_at: float
     stack_requests: int
     hang_verdict: dict[str, Any] | None
+    faults: int
     step: int = 0
 
 
@@ -99,6 +100,7 @@ def store_deliveries(
     if _adopt_identities(connection, chunks, deliveries):
         senders = _load_senders(connection, deliveries)
     latest: dict[tuple[int, str], dict[str, Any]] = {}
+    first_steps: dict[int, float] = {}  # by attempt
     for delivery in deliveries:
         sender = senders[delivery.process_key]
         for batch in delivery.batches:
@@ -114,9 +116,15 @@ def store_deliveries(
                     for table in _in_runs_numbering(batch.tables, sender):
                         chunks.add(sender.key, sender.attempt_key, sender.origin_at, table)
                     output.add(sender.key, sender.attempt_key, sender.origin_at, batch.output)
+                    if batch.first_step_at_s is not None:
+                        ended_at = sender.origin_at + batch.first_step_at_s
+                        first_steps.setdefault(sender.attempt_key, ended_at)
                     for request_id, body in batch.artifacts.items():
                         answerer = (sender.attempt_key, sender.rank)
                         requests.save_artifact(connection, request_id, *answerer, body)
+    for attempt_key, ended_at in sorted(first_steps.items()):
+        untimed = (attempts.c.key == attempt_key, attempts.c.first_step_at.is_(None))
+        connection.execute(attempts.update().where(*untimed).values(first_step_at=ended_at))
     chunks.flush()
     output.flush()
     _write_reports(connection, list(latest.values()))
@@ -153,7 +161,7 @@ def _lock_runs(connection: sa.Connection, deliveries: Sequence[Delivery]) -> Non
 def _load_senders(connection: sa.Connection, deliveries: Sequence[Delivery]) -> dict[int, _Sender]:
     keys = {delivery.process_key for delivery in deliveries}
     own = (processes.c[field.name] for field in fields(_Sender) if field.name in processes.c)
-    query = sa.select(*own).add_columns(runs.c.stack_requests, runs.c.hang_verdict)
+    query = sa.select(*own).add_columns(runs.c.stack_requests, runs.c.hang_verdict, runs.c.faults)
     query = query.join(runs, runs.c.key == processes.c.run_key).where(processes.c.key.in_(keys))
     rows = connection.execute(query.where(runs.c.deleted_at.is_(None)))
     senders = {row[0]: _Sender(*row) for row in rows}
@@ -246,4 +254,5 @@ def _ack(sender: _Sender, asked: dict[int | None, list[wire.Request]]) -> wire.A
     )
     of_attempt = asked.get(sender.attempt_key, ())
     wanted = [r for r in of_attempt if r.ranks is None or sender.rank in r.ranks]
-    return wire.Ack(sender.acked_seq, sender.stack_requests, next(own, None), wanted)
+    hang = next(own, None)
+    return wire.Ack(sender.acked_seq, sender.stack_requests, hang, wanted, faults=sender.faults)

@@ -37,6 +37,7 @@ class PackedBatch(NamedTuple):
     process_id: str | None
     output: list[wire.OutputLine]
     is_urgent: bool  # it may bring a hang or a crash
+    first_step_at_s: float | None  # when step 1 ended, if its row is here
 
 
 _header = functools.lru_cache(maxsize=256)(TableHeader)  # so that equal headers share their memory
@@ -54,7 +55,8 @@ def pack_batch(batch: wire.Batch) -> PackedBatch:
     tables += map(_pack_table, filter(None, marks))
     artifacts = {artifact.request_id: wire.encode(artifact) for artifact in batch.artifacts}
     rest = (reports, tables, artifacts, batch.process_id, batch.output, _is_urgent(batch))
-    return PackedBatch(batch.at_s, batch.seq, step, batch.identity, *rest)
+    first = (t.at_s[0] for t in batch.tables if t.kind == "steps" and t.steps and t.steps[0] == 1)
+    return PackedBatch(batch.at_s, batch.seq, step, batch.identity, *rest, next(first, None))
 
 
 def _is_urgent(batch: wire.Batch) -> bool:

@@ -195,7 +195,8 @@ def _reconsider_findings(connection: sa.Connection, run_key: int, at: float) -> 
     troubled = attempts.c.key.in_(sa.select(findings.c.attempt_key).where(*still_open))
     connection.execute(attempts.update().where(troubled).values(watched=True))
     # Those of a command that failed before any rank started have no attempt to be judged in.
-    close_all(connection, "retried", at, *still_open, findings.c.attempt_key.is_(None))
+    rankless = findings.c.attempt_key.is_(None) & (findings.c.kind != "restart_loop")
+    close_all(connection, "retried", at, *still_open, rankless)
 
 
 def _move(

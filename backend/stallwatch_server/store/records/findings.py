@@ -14,7 +14,8 @@ from stallwatch_server.store.records.runs import Run, in_projects, run_by_key
 from stallwatch_server.store.schema import findings, runs
 
 _MAX_ALARMS = 200
-_SET_BY_PEOPLE = ("acknowledged_at", "acknowledged_by", "muted")
+_SET_ELSEWHERE = ("loop_id", "acknowledged_at", "acknowledged_by", "muted")
+_STANDS_ALONE = findings.c.loop_id.is_(None)  # a restart loop is listed in place of its failures
 _OF_RUN = (
     sa.select(findings)
     .where(findings.c.run_key == sa.bindparam("key"))
@@ -43,7 +44,8 @@ def _finding(row: Any) -> Finding:
 
 
 def findings_of(connection: sa.Connection, run_key: int) -> list[Finding]:
-    return [_finding(row) for row in connection.execute(_OF_RUN, {"key": run_key})]
+    query = _OF_RUN.where(_STANDS_ALONE)
+    return [_finding(row) for row in connection.execute(query, {"key": run_key})]
 
 
 def notable_findings(
@@ -77,7 +79,9 @@ def open_findings(
 
 def alarms_of(connection: sa.Connection, run_key: int, attempt_key: int | None) -> list[Finding]:
     """The newest warnings and critical findings of an attempt, open or not."""
-    query = _OF_RUN.where(_IN_ATTEMPT, findings.c.severity != "info").limit(_MAX_ALARMS)
+    query = _OF_RUN.where(_IN_ATTEMPT, findings.c.severity != "info", _STANDS_ALONE).limit(
+        _MAX_ALARMS
+    )
     rows = connection.execute(query, {"key": run_key, "attempt": attempt_key})
     return [_finding(row) for row in rows]
 
@@ -88,9 +92,9 @@ def count_open(
     """By kind and severity, in runs that are still watched."""
     groups = (findings.c.kind, findings.c.severity)
     query = sa.select(*groups, sa.func.count()).join(runs, runs.c.key == findings.c.run_key)
-    query = query.where(findings.c.state == "open", runs.c.watched, in_projects(projects)).group_by(
-        *groups
-    )
+    query = query.where(
+        findings.c.state == "open", _STANDS_ALONE, runs.c.watched, in_projects(projects)
+    ).group_by(*groups)
     return {(kind, severity): count for kind, severity, count in connection.execute(query)}
 
 
@@ -99,7 +103,7 @@ def save(connection: sa.Connection, run_key: int, attempt_key: int | None, findi
     values = {
         name: value.replace("\0", "") if isinstance(value, str) else value
         for name, value in vars(finding).items()
-        if name not in _SET_BY_PEOPLE
+        if name not in _SET_ELSEWHERE
     }
     insert = upsert(connection, findings).values(run_key=run_key, attempt_key=attempt_key, **values)
     update = insert.on_conflict_do_update(index_elements=[findings.c.id], set_=values)

@@ -38,6 +38,7 @@ class Attempt:
     started_at: float
     steps: int
     watched: bool
+    first_step_at: float | None = None
 
 
 _KEPT = runs.c.deleted_at.is_(None)
@@ -105,7 +106,15 @@ def count_by_state(
 
 def attempts_of(connection: sa.Connection, run_key: int) -> list[Attempt]:
     return [
-        Attempt(row.key, number, row.world_size, row.started_at, row.steps, row.watched)
+        Attempt(
+            row.key,
+            number,
+            row.world_size,
+            row.started_at,
+            row.steps,
+            row.watched,
+            row.first_step_at,
+        )
         for number, row in enumerate(connection.execute(_ATTEMPTS, {"key": run_key}))
     ]
 

@@ -27,6 +27,7 @@ from stallwatch_server.diagnosis.rules.crash.collective import with_culprits
 from stallwatch_server.diagnosis.rules.crash.contents import with_contents
 from stallwatch_server.diagnosis.rules.crash.deaths import job_end, was_stopped, watchdog_lines
 from stallwatch_server.diagnosis.rules.crash.memory import gpu_memory, host_memory
+from stallwatch_server.diagnosis.rules.crash.terminal import closed_terminal
 from stallwatch_server.diagnosis.run_state import final_state, is_over
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Process, Snapshot
@@ -47,15 +48,22 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
         return []
     end = job_end(snapshot, now)
     blamed = blame(end)
+    stopped_at = max(process.heard_at for process in ended)
+    # What went wrong before a stop stands; what the stop brought about does not.
+    came_first = bool(blamed and blamed.culprits and stopped_at - blamed.first.at > TOGETHER_S)
+    if (
+        not came_first
+        and final_state(snapshot) == "stopped"
+        and (found := closed_terminal(snapshot))
+    ):
+        return [found] if is_over(snapshot, now, thresholds) else None
     if blamed is None and is_over(snapshot, now, thresholds) and final_state(snapshot) == "failed":
         last = max((*snapshot.ranks, *snapshot.launchers), key=lambda process: process.heard_at)
         blamed = unexplained_failure(end, Death(Failure(VANISHED), last.heard_at, last.host))
     if blamed is None:
         return []
     if was_stopped(snapshot):
-        # What went wrong before the stop stands; what the stop brought about does not.
-        stopped_at = max(process.heard_at for process in ended)
-        return None if blamed.culprits and stopped_at - blamed.first.at > TOGETHER_S else []
+        return None if came_first else []
     news_at = max((d.at for d in end.deaths if d.failure.kind.role == "victim"), default=0)
     since = min(max(news_at, blamed.first.at), blamed.first.at + blamed.wait_s / 2)
     if now - since < blamed.wait_s and not (snapshot.superseded and blamed.culprits):

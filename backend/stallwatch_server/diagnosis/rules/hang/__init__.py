@@ -30,6 +30,8 @@ def explain(scene: Scene) -> Finding | None:
 
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
+    if any(rank.was_ended_on_hang for rank in snapshot.ranks) and not snapshot.superseded:
+        return None  # the ranks are leaving one by one, which is neither a new hang nor a recovery
     whole, worlds = Scene(snapshot, now, thresholds), snapshot.worlds()
     scenes = [Scene(w, now, thresholds, whole.turns) if w.whole else whole for w in worlds]
     if whole.is_suspended:

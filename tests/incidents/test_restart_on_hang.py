@@ -1,0 +1,160 @@
+"""`--on-hang restart` and `--on-fault`, with real jobs under real launchers."""
+
+import json
+import re
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from stallwatch._core import wire
+from stallwatch._monitor import on_fault
+from stallwatch._monitor.verdicts import HANG_EXIT_CODE
+from stallwatch._settings import Settings
+from support.agents import agent, hello
+from support.basics import free_port, wait_for
+from support.jobs import torchrun
+
+# It needs no torch, and so starts at once.
+SMALL_JOB = """
+    import ctypes, os, signal, subprocess, sys, threading, time
+    import stallwatch
+
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    stallwatch.init(stall_after=0.5)
+    for _ in range(12):
+        time.sleep(0.01)
+        stallwatch.step()
+    with stallwatch.phase("forward", stall_after=1):
+        {fault}
+"""
+RECORD = "cat >> faults"
+
+
+def faults_of(job):
+    path = job.folder / "faults"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_torchrun_restarts_two_nodes_one_of_which_is_suspended(new_job, server, page):
+    script = """
+        import os, signal
+        from support.training import *
+
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        is_first = not os.path.exists("started")
+        open("started", "w").close()
+        # torchrun keeps its store across restarts, with the last attempt's addresses in it.
+        port = int(os.environ["PORT_1" if is_first else "PORT_2"])
+        store = dist.TCPStore("127.0.0.1", port, 2, RANK == 0)
+        dist.init_process_group("gloo", store=store, rank=RANK, world_size=2)
+        model, optimizer = distribute(Model(0.005))
+        for step in range(100):
+            if is_first and step == 12 and RANK == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            train(model, optimizer)
+        leave()
+    """
+    nodes, ports = [new_job(server), new_job(server)], [free_port() for _ in range(3)]
+    for rank, node in enumerate(nodes):
+        node.name = nodes[0].name
+        place = ["--nnodes=2", f"--node-rank={rank}", f"--master-port={ports[0]}"]
+        node.write(script).start(
+            *torchrun(1, *place, "--master-addr=127.0.0.1", "--max-restarts=1"),
+            flags=["--on-hang=restart", "--stall-after=2", "--on-fault", RECORD],
+            PORT_1=ports[1],
+            PORT_2=ports[2],
+            TMPDIR=node.folder,  # as on separate machines
+        )
+    for node in nodes:
+        node.wait(0)
+    run = nodes[0].until_state("finished")
+    [hang] = server.alarms(run["name"])
+    assert (hang["kind"], hang["closed_as"]) == ("hang", "killed")
+    for node in nodes:
+        assert [fault["id"] for fault in faults_of(node)] == [hang["id"]]
+    assert "torchrun will start them again (restart 1 of 1)" in nodes[0].stderr + nodes[1].stderr
+
+    page.goto(f"{server.url}/runs/{run['id']}")
+    expect(page.locator("#restarts [data-label=Fault]")).to_have_text([hang["title"]])
+    expect(page.locator("[data-label='Fault to next step']")).to_have_text(re.compile(r"^\d"))
+
+
+def test_it_says_when_nothing_restarts_and_runs_the_command_first(job, server):
+    job.write(SMALL_JOB.format(fault="print(os.getpid(), flush=True); threading.Event().wait()"))
+    command = f"sleep 1; kill -0 $(cat out) && {RECORD}; exit 3"
+    job.start(flags=["--on-hang=restart", "--on-fault", command]).wait(HANG_EXIT_CODE)
+    job.until_state("failed")
+    [hang], [told] = server.alarms(job.name), faults_of(job)
+    assert (told["id"], told["kind"]) == (hang["id"], "hang")
+    assert told["guilty_hosts"] == [told["this_host"]] == [hang["suspects"][0]["host"]]
+    assert "neither torchrun nor Slurm is set to start these again" in job.stderr
+    assert "Nothing will restart them" in job.stderr
+    assert "the --on-fault command failed with exit code 3" in job.stderr
+
+
+def test_a_frozen_rank_and_its_children_end_without_stallwatch_run(job, server):
+    freeze = "subprocess.Popen(['sleep', '600']); ctypes.PyDLL(None).sleep(600)"
+    job.write(SMALL_JOB.format(fault=freeze))
+    job.start(monitored=False, STALLWATCH_ON_HANG="restart", STALLWATCH_ON_FAULT=RECORD).wait(-9)
+    job.until(lambda: not job.processes())
+    assert [f["cause"] for f in (*server.alarms(job.name), *faults_of(job))] == ["frozen"] * 2
+
+
+def test_a_script_that_starts_the_ranks_again_ends_as_they_do(job, server):
+    job.write(SMALL_JOB.format(fault="os.path.exists('mended') or threading.Event().wait()"))
+    retry = 'python "$0" || { touch mended; python "$0"; }'
+    job.start("sh", "-c", retry, flags=["--on-hang=restart"]).wait(0)
+    job.until_state("finished")
+    assert [finding["kind"] for finding in server.alarms(job.name)] == ["hang"]
+
+
+@pytest.mark.parametrize("under_run", [True, False])
+def test_a_crash_reaches_the_command_once_and_as_data(job, server, under_run):
+    message = "$(touch harmed) `touch harmed`; touch harmed"
+    job.write(SMALL_JOB.format(fault=f"raise ValueError({message!r})"))
+    both = 'RANK=0 python "$0" & RANK=1 python "$0"; wait; exit 1'
+    variables = {"WORLD_SIZE": 2, "STALLWATCH_RUN_ID": job.name, "STALLWATCH_ON_FAULT": RECORD}
+    job.start("sh", "-c", both, monitored=under_run, **variables).wait(1)
+    if not under_run:  # the witnesses outlive their ranks for this
+        job.until(lambda: not job.processes())
+    [told] = faults_of(job)
+    assert (told["kind"], told["run_id"]) == ("crash", job.name)
+    assert message in told["title"]
+    assert not (job.folder / "harmed").exists()
+
+
+def crashed(server, run_id, **identity):
+    greeting = hello(run_id, **identity)
+    with agent(server, greeting) as rank:
+        rank.ask(wire.Batch(1, ending=wire.Ending(error=wire.Error("ValueError", "x" * 60_000))))
+    wait_for(lambda: server.alarms(run_id))
+    return greeting
+
+
+def test_a_slow_command_is_ended_with_its_children(server, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(on_fault, "COMMAND_LIMIT_S", 1.0)
+    greeting = crashed(server, "slow-command")
+    settings = Settings(server=server.url, on_fault="sleep 600 & echo $! > pid; wait")
+    on_fault.FaultCommand(settings, lambda: greeting, str(tmp_path)).see_out(has_failed=True)
+    assert "command was ended, since it took over 1 s" in capfd.readouterr().err
+
+    def is_gone():
+        try:
+            return psutil.Process(int((tmp_path / "pid").read_text())).status() == "zombie"
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(is_gone)
+
+
+def test_faults_go_only_to_the_job_that_had_them(server):
+    def told(greeting):
+        with agent(server) as asker:
+            return len(asker.ask(wire.FaultQuery(greeting)).faults)
+
+    first = crashed(server, "requeued", project="ours")
+    later = hello("requeued", role="launcher", project="ours")
+    with agent(server, later):
+        assert (told(first), told(later)) == (1, 0)
+    assert told(hello("requeued", process_id=first.process_id, project="theirs")) == 0
