@@ -173,6 +173,7 @@ export interface Run {
   muted: boolean;
   tags: string[];
   note: string;
+  token_revoked_at: number | null;
 }
 export interface LossCurve {
   name: string;
@@ -488,6 +489,7 @@ export interface Verdict {
   tone: "good" | "neutral" | "info" | "warning" | "critical";
   title: string;
   finding_id: string | null;
+  advice: string | null;
 }
 export interface RunFinding {
   kind: string;
@@ -581,6 +583,7 @@ export interface RunRow {
   muted: boolean;
   tags: string[];
   note: string;
+  token_revoked_at: number | null;
   gpus: number;
   simulated: boolean;
   step_ms: number[];
@@ -609,6 +612,9 @@ export interface SignedIn {
   projects: string[] | null;
   is_admin: boolean;
   is_server_admin: boolean;
+  public_url: string | null;
+  job_variables: string;
+  token_command: string | null;
 }
 export interface StackGroup {
   ranks: number[];

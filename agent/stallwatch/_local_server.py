@@ -15,10 +15,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 
-from stallwatch._core.addresses import PREFIX
+from stallwatch._core.addresses import PREFIX, is_loopback
 from stallwatch._guard import note
 from stallwatch._settings import home
 
@@ -87,7 +88,7 @@ def _locked(suffix: str, flags: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def serving(url: str) -> Iterator[None]:
+def serving(url: str, public_url: str) -> Iterator[None]:
     """Be the local server, reachable at ``url``, for the length of the block."""
     with contextlib.ExitStack() as stack:
         try:
@@ -100,8 +101,10 @@ def serving(url: str) -> Iterator[None]:
             ) from None
         # The address counts only while its file is locked, so a killed server leaves no stale one.
         stack.enter_context(_locked("json", fcntl.LOCK_EX))
+        _file("link").write_text(public_url)  # apart, as older agents allow no other field
         _file("json").write_text(json.dumps(asdict(Address(url, os.getpid()))))
         stack.callback(_file("json").write_text, "")
+        stack.callback(_file("link").unlink, missing_ok=True)
         yield
 
 
@@ -114,6 +117,15 @@ def running() -> Address | None:
             return Address(**json.loads(_file("json").read_text()))
         except ValueError:
             return None
+
+
+def public_url(url: str) -> str:
+    """For a link that is printed. The local server may be open to others, under another address."""
+    with contextlib.suppress(OSError, LocalServerError):
+        is_local = is_loopback(urlsplit(url).hostname or "") and home().is_dir()
+        if is_local and _file("link").exists() and (local := running()) and local.url == url:
+            return _file("link").read_text() or url
+    return url
 
 
 def find_or_start() -> str | None:

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from fastapi import Depends, FastAPI, Request, WebSocket, status
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
+from starlette.exceptions import HTTPException
 
 from stallwatch import __version__
 from stallwatch_server import clock
@@ -42,6 +43,7 @@ from stallwatch_server.hours import bookkeeper
 from stallwatch_server.ingest import socket
 from stallwatch_server.ingest.coalescing import coalesce_reads
 from stallwatch_server.lag import Lag
+from stallwatch_server.plain_page import show_error
 from stallwatch_server.services import Services
 from stallwatch_server.settings import Settings
 from stallwatch_server.store.database import Database, SlowReadError
@@ -60,10 +62,10 @@ _NO_TOKEN = problem(401, "The server asks for a token, and got no valid one")
 _FORBIDDEN = problem(403, "The request comes from another site, or the token's role forbids it")
 
 
-def create_app(settings: Settings, database: Database, url: str) -> FastAPI:
-    """``url`` is where this server listens. Alerts link to it, unless there is a public one."""
+def create_app(settings: Settings, database: Database, public_url: str, url: str = "") -> FastAPI:
+    """Links lead to ``public_url``, which servers may share. ``url`` is where this one listens."""
     writer = Writer(database)
-    presence = Presence(writer, f"{sockets.gethostname()} {url}")
+    presence = Presence(writer, f"{sockets.gethostname()} {url or public_url}")
     judge = Judge(database, writer, settings, clock.now(), presence)
     services = Services(
         settings, database, writer, presence, judge, Lag(writer, settings.behind_after)
@@ -71,7 +73,7 @@ def create_app(settings: Settings, database: Database, url: str) -> FastAPI:
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        services.tasks += _start_tasks(services, settings.public_url or url)
+        services.tasks += _start_tasks(services, public_url)
         coalescing = asyncio.create_task(coalesce_reads(services))
         yield
         coalescing.cancel()
@@ -96,8 +98,10 @@ def create_app(settings: Settings, database: Database, url: str) -> FastAPI:
         redoc_url=None,
     )
     app.state.services = services
+    app.state.public_url = public_url
     app.state.throttle = Throttle()
     app.exception_handler(RequestValidationError)(_invalid_request)
+    app.exception_handler(HTTPException)(show_error)
     app.add_middleware(Gate, services=services)
     app.include_router(health.router)
     public = (socket, metrics, runs, hours, housekeeping, export, export_logged, traces)

@@ -1,8 +1,16 @@
-"""A page that needs no script and no other file."""
+"""A page that needs no other file."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import html
+from http import HTTPStatus
+
+from fastapi import Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import HTMLResponse
+from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
 _POLICY = (
@@ -28,13 +36,35 @@ def way_to_root(connection: HTTPConnection) -> str:
     return "../" * depth or "./"
 
 
-def plain_page(title: str, body: str, status: int = 200) -> HTMLResponse:
-    """Both texts are HTML: escape what goes into them."""
+def plain_page(title: str, body: str, status: int = 200, script: str = "") -> HTMLResponse:
+    """Both texts are HTML: escape what goes into them. The page must work without its script."""
+    policy = _POLICY
+    if script:
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy, body = f"{policy}; script-src 'sha256-{digest}'", f"{body}<script>{script}</script>"
     return HTMLResponse(
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<title>{title}</title><link rel="icon" href="data:,"><style>{_STYLE}</style>'
         f"<main><h1>{title}</h1>{body}</main></html>",
         status,
-        {"Content-Security-Policy": _POLICY, "Cache-Control": "no-store"},
+        {"Content-Security-Policy": policy, "Cache-Control": "no-store"},
     )
+
+
+def wants_page(connection: HTTPConnection) -> bool:
+    """A browser that follows a link, as opposed to a script or a program."""
+    return "text/html" in connection.headers.get("accept", "")
+
+
+async def show_error(request: Request, error: HTTPException) -> Response:
+    """A page for a person, such as one who opens a link to an export, and JSON for the rest."""
+    if not wants_page(request):
+        return await http_exception_handler(request, error)
+    body = (
+        f"<p>The server says: {html.escape(str(error.detail))}.</p>"
+        f'<p><a href="{way_to_root(request)}">See all runs</a></p>'
+    )
+    page = plain_page(HTTPStatus(error.status_code).phrase, body, error.status_code)
+    page.headers.update(error.headers or {})
+    return page

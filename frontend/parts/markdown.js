@@ -1,10 +1,10 @@
 /** A finding as Markdown, for a chat or an issue. */
 
 import { label, place, quantity, ranks, sentence, suspectName } from "../lib/format.js";
-import { address } from "../lib/requests.js";
 import { findingPath } from "./badges.js";
 import { plainEntries } from "./evidence.js";
 import { workingThreads } from "./stacks.js";
+import { sharedRoot } from "./viewer.js";
 import { waitInWords, waitsOf } from "./waits.js";
 
 const MAX_SUSPECTS = 16;
@@ -57,7 +57,7 @@ export function asMarkdown(run, finding) {
         workingThreads(group.threads).flatMap((t) => [t.name, ...t.frames.flatMap(frameLines)]),
       ),
     ]),
-    `<${address(findingPath(run.id, finding.id))}>\n`,
+    `<${sharedRoot}/${findingPath(run.id, finding.id)}>\n`,
   ]
     .filter(Boolean)
     .join("\n\n");

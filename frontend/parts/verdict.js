@@ -152,6 +152,7 @@ export function findingCard(page, finding, whole) {
 function explanation({ run, now, findings, verdict, workers }) {
   const past = findings.filter((finding) => finding.severity !== "info" && !finding.current).length;
   const history = past ? ` ${counted(past, "earlier finding")} below.` : "";
+  if (verdict.advice) return withCode(verdict.advice);
   if (run.state === "no_contact") {
     return `Last heard ${ago(run.heard_at, now)}. Check the job's hosts and their network.`;
   }

@@ -1,6 +1,7 @@
 /** Who is looking, and what they may do. A page offers nothing else. */
 
 import { el, render } from "../lib/dom.js";
+import { address } from "../lib/requests.js";
 
 const node = /** @type {HTMLElement} */ (document.getElementById("viewer"));
 
@@ -12,6 +13,11 @@ export const viewer = JSON.parse(node.dataset.viewer ?? "");
 
 /** Acknowledge and mute. @param {{owner: string | null}} run */
 export const mayTriage = (run) => viewer.is_admin || viewer.name === run.owner;
+
+const isOnLoopback = /^(localhost|127\.[\d.]+|\[::1\])$/.test(location.hostname);
+
+/** For an address that leaves this browser. It has no slash at its end. */
+export const sharedRoot = (isOnLoopback && viewer.public_url) || address("./").href.slice(0, -1);
 
 export function showViewer() {
   if (viewer.name === null) return;

@@ -48,6 +48,7 @@ function sparkline(values) {
 /** @param {RunRow} run */
 function findingsCell({ id, findings, verdict }) {
   const first = findings.find((finding) => finding.id === verdict.finding_id) ?? findings[0];
+  if (verdict.advice) return el("div.finding-link", {}, icon(verdict.tone), verdict.title);
   if (!first) return el("span.muted", {}, "None open");
   return el(
     `div.finding-link${first.severity === "info" ? ".minor" : ""}`,

@@ -19,6 +19,7 @@ from support.server import Server
 from support.storage import Store
 
 OPEN = {("GET", "/healthz"), ("GET", "/sign-in"), ("POST", "/sign-in")}
+OPEN |= {("GET", "/sign-out"), ("POST", "/sign-out")}
 INGEST = ("WEBSOCKET", wire.INGEST_PATH)
 
 

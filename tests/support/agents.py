@@ -32,6 +32,7 @@ class Agent:
 @contextlib.contextmanager
 def agent(server, greeting=None, **options):
     address = server.url.replace("http", "ws") + wire.INGEST_PATH
+    options.setdefault("additional_headers", getattr(server, "credentials", None))
     with connect(address, proxy=None, **options) as connection:
         sender = Agent(connection)
         if greeting is not None:

@@ -73,7 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
         fault_runners.take(process_id)
     job = Job(command, _job_environment(settings, process_id))
     if settings.server:
-        note(f"watch this run at {settings.server}/runs/{settings.run_id}")
+        note(f"watch this run at {local_server.public_url(settings.server)}/runs/{settings.run_id}")
     killed = guarded(_follow)(job, settings, process_id)
     job.wait(None)  # whatever went wrong with following it
     return exit_like(HANG_EXIT_CODE if killed else job.return_code)

@@ -75,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
             what = f"an earlier job of {name}" if uploaded else name
             print(f"Left out {what}: it was deleted on {server}")
         if uploaded:
-            print(f"Uploaded {name}: {server}/runs/{run_id}")
+            print(f"Uploaded {name}: {local_server.public_url(server)}/runs/{run_id}")
             _note_absent_ranks(uploaded)
         if not arguments.keep:
             for recording in run:

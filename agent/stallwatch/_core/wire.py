@@ -565,6 +565,9 @@ class Ack(_Message, tag="ack"):
     faults: Count = 0  # how many the run has had
 
 
+TOKEN_REVOKED = "the token was revoked"  # the reason of a refusal, and of the close after it
+
+
 class Refusal(_Message, tag="refusal"):
     reason: Text
     retry: bool = False

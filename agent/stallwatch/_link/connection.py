@@ -17,7 +17,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from stallwatch._core.addresses import PREFIX, is_loopback
-from stallwatch._core.wire import INGEST_PATH, Refusal, decode_from_server
+from stallwatch._core.wire import INGEST_PATH, TOKEN_REVOKED, Refusal, decode_from_server
 from stallwatch._settings import Settings
 
 T = TypeVar("T")
@@ -36,6 +36,15 @@ class RefusedError(OSError):
         super().__init__(f"it refused: {refusal.reason}")
         self.retry = refusal.retry
         self.deleted_ago_s = refusal.deleted_ago_s
+
+
+class TokenError(OSError):
+    pass
+
+
+def is_about_token(error: Exception) -> bool:
+    # A send may meet the close before the refusal that came first has been read.
+    return isinstance(error, TokenError) or TOKEN_REVOKED in str(error)
 
 
 def says_deleted(error: Exception) -> bool:
@@ -84,7 +93,7 @@ def open_connection(server: str, settings: Settings) -> Iterator[ClientConnectio
                 )
             )
         except InvalidStatus as error:
-            raise OSError(_explain(error.response.status_code, settings)) from None
+            raise _explain(error.response.status_code, settings) from None
         except ssl.SSLCertVerificationError as error:
             raise OSError(
                 f"its certificate is not trusted: {error.verify_message}; see {PREFIX}CA_FILE"
@@ -96,11 +105,12 @@ def open_connection(server: str, settings: Settings) -> Iterator[ClientConnectio
         yield connection
 
 
-def _explain(status: int, settings: Settings) -> str:
+def _explain(status: int, settings: Settings) -> OSError:
+    refused = f"it refused the token in {PREFIX}TOKEN, which"
     if status == HTTPStatus.UNAUTHORIZED:
         if settings.token:
-            return f"it refused the token in {PREFIX}TOKEN, which is unknown or revoked"
-        return f"it needs a token; set {PREFIX}TOKEN"
+            return TokenError(f"{refused} is unknown or revoked")
+        return TokenError(f"it needs a token; set {PREFIX}TOKEN")
     if status == HTTPStatus.FORBIDDEN and settings.token:
-        return f"it refused the token in {PREFIX}TOKEN, which needs the role ingest"
-    return f"it answered with HTTP {status}"
+        return TokenError(f"{refused} needs the role ingest")
+    return OSError(f"it answered with HTTP {status}")

@@ -16,6 +16,7 @@ from stallwatch._link.connection import (
     CONNECT_LIMIT_S,
     FAILURES,
     RefusedError,
+    is_about_token,
     open_connection,
     receive,
     says_deleted,
@@ -34,6 +35,7 @@ LAST_WRITE_S = 0.15  # of the time at exit, this much is the spool's
 FIRST_RETRY_S = 0.25
 LONGEST_RETRY_S = 4.0
 SILENCE_LIMIT_S = 30.0  # without an acknowledgement, after which a connection counts as dead
+_TOPICS = ("server", "refused", "disk", "deleted")  # a job is warned of each once
 
 
 class Link:
@@ -50,7 +52,7 @@ class Link:
         self._settings = settings
         self._hello: Callable[[], wire.Hello] = lambda: redacted(hello())
         self._on_ack = on_ack
-        self._warns_of = {"server", "disk", "deleted"} if warn else set()  # of each, once
+        self._warns_of = set(_TOPICS if warn else ())
         self._may_warn = warn if callable(warn) else lambda topic: True
         self._wake = threading.Event()
         self._closing = threading.Event()
@@ -102,6 +104,23 @@ class Link:
             f"job ends is lost; see {PREFIX}HOME",
         )
 
+    def _report_failure(self, error: Exception, is_final: bool) -> None:
+        """An outage passes and a refusal does not, so word of the one never hides the other."""
+        topic, reason, outlook, remedy = "server", str(error), " and the agent keeps trying", ""
+        if is_about_token(error):
+            topic, outlook, remedy = "refused", " unmonitored", ", given a valid token"
+            if wire.TOKEN_REVOKED in reason:
+                reason = f"the token in {PREFIX}TOKEN was revoked"
+        elif is_final:
+            topic, outlook = "refused", ""
+        self._warn(
+            topic,
+            f"cannot report to {self._settings.server} ({reason}); your job goes on{outlook}. "
+            f"Unsent data waits in {self._spool.root}; `stallwatch sync` uploads what is left "
+            f"there{remedy}",
+        )
+        self._warns_of.discard("server")  # where the data waits has been said
+
     def _keep_connected(self) -> None:
         retry_s = FIRST_RETRY_S
         while True:
@@ -130,12 +149,7 @@ class Link:
                 )
                 return True
             is_final = isinstance(error, RefusedError) and not error.retry
-            outlook = "" if is_final else " and the agent keeps trying"
-            self._warn(
-                "server",
-                f"cannot report to {server} ({error}); your job goes on{outlook}. Unsent data "
-                f"waits in {self._spool.root}; `stallwatch sync` uploads what is left there",
-            )
+            self._report_failure(error, is_final)
             return is_final
         return True
 

@@ -75,7 +75,8 @@ class Monitor:
         self._warns_of_drops = identity.is_first_of_job(self._identity)
         prints = standalone and self._warns_of_drops
         if prints and settings.server:
-            note(f"watch this run at {settings.server}/runs/{self._identity.run_id}")
+            link = local_server.public_url(settings.server)
+            note(f"watch this run at {link}/runs/{self._identity.run_id}")
         self._process_id = identity.new_process_id()
         self._origin = time.monotonic()
         self._rows = Rows()

@@ -19,8 +19,8 @@ from stallwatch_server.access.projects import ANYONE, TOKEN_KEY
 from stallwatch_server.services import Services
 from stallwatch_server.store.team.tokens import Token
 
-OPEN_PATHS = ("/healthz", "/sign-in")
-VIEWERS_POSTS = ("/sign-out", "/api/ui/explain")  # they change no run
+OPEN_PATHS = ("/healthz", "/sign-in", "/sign-out")
+VIEWERS_POSTS = ("/api/ui/explain",)  # they change no run
 # Their routes take ``Triager``, which keeps a viewer to their own runs.
 OWNERS_POSTS = re.compile(r"/api/ui/(runs/[^/]+/mute|findings/[^/]+/(acknowledge|mute))")
 RECHECK_INTERVAL_S = 1.0
@@ -128,7 +128,7 @@ class Gate:
 
 
 async def _say_revoked(scope: Scope, send: Send) -> None:
-    reason = "the token was revoked"
+    reason = wire.TOKEN_REVOKED
     with contextlib.suppress(OSError, RuntimeError):  # the peer has left already
         if scope["path"] == wire.INGEST_PATH:
             await send({"type": "websocket.send", "bytes": wire.encode(wire.Refusal(reason))})

@@ -18,8 +18,9 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 
 from stallwatch_server import clock
 from stallwatch_server.access.credentials import COOKIE, Credential
+from stallwatch_server.access.origins import is_reading
 from stallwatch_server.access.throttle import Throttle
-from stallwatch_server.plain_page import plain_page
+from stallwatch_server.plain_page import plain_page, wants_page, way_to_root
 from stallwatch_server.services import Server
 from stallwatch_server.store.team import tokens
 
@@ -27,33 +28,43 @@ router = APIRouter(include_in_schema=False)
 
 SESSION_S = 30 * 86_400
 _MAX_FORM_BYTES = 4096
-_OWN_PAGE = re.compile(r"(\w[\w.-]*(/\w[\w.-]*)*)?([?#][!-~]*)?", re.ASCII)
+_OWN_PAGE = re.compile(r"/?((?!sign-)(\w[\w.-]*(/\w[\w.-]*)*)?([?#][!-~]*)?)", re.ASCII)
+# A browser never sends an address's fragment.
+_KEEP_FRAGMENT = (
+    'const { next } = document.forms[0]; if (!next.value.includes("#")) next.value += location.hash'
+)
 
 
-def _form(status: int, next_page: str, problem: str = "", way_to_root: str = "./") -> Response:
+def _go_to(next_page: str) -> Response:
+    """To the list of runs, unless it is a page of this site."""
+    own = _OWN_PAGE.fullmatch(next_page)
+    return RedirectResponse("./" + (own[1] if own else ""), 303)
+
+
+def _form(status: int, next_page: str, problem: str = "", root: str = "./") -> Response:
     return plain_page(
         "Sign in to Stallwatch",
         (f'<p role="alert">{problem}</p>' if problem else "")
-        + f'<form method="post" action="{way_to_root}sign-in">'
+        + f'<form method="post" action="{root}sign-in">'
         f'<input type="hidden" name="next" value="{html.escape(next_page)}">'
         '<label>Token <input type="password" name="token" required autofocus></label>'
         "<button>Sign in</button></form>"
         "<p>Whoever runs this server can make you one with "
         "<code>stallwatch&nbsp;token&nbsp;create</code>.</p>",
         status,
+        _KEEP_FRAGMENT,
     )
 
 
 def challenge(connection: HTTPConnection) -> Response:
     """The 401. A browser gets the form, and comes back to the page that it asked for."""
     response: Response = JSONResponse({"detail": "this needs a valid token"}, 401)
-    if "text/html" in connection.headers.get("accept", ""):
-        path, query = (
-            connection.scope["path"][1:],
-            connection.scope["query_string"].decode("latin-1"),
+    if wants_page(connection):
+        path, query = connection.scope["path"][1:], connection.scope["query_string"]
+        wanted = f"{path}?{query.decode('latin-1')}" if query else path
+        response = _form(
+            401, wanted if is_reading(connection) else "", root=way_to_root(connection)
         )
-        wanted = f"{path}?{query}" if query else path
-        response = _form(401, wanted, way_to_root="../" * path.count("/") or "./")
     response.headers["WWW-Authenticate"] = "Bearer"
     return response
 
@@ -61,10 +72,12 @@ def challenge(connection: HTTPConnection) -> Response:
 @router.get("/sign-in")
 def sign_in_page(request: Request, server: Server, next: str = "") -> Response:
     if not server.settings.needs_sign_in:
-        return RedirectResponse("./", 303)
+        return _go_to(next)
     credential = Credential.of(request)
     if credential is None or (token := credential.look_up(server.database)) is None:
         return _form(200, next)
+    if next:  # another tab has signed in meanwhile
+        return _go_to(next)
     return plain_page(
         "Stallwatch",
         f"<p>You are signed in as <b>{html.escape(token.name)}</b> ({token.role}). "
@@ -93,7 +106,7 @@ async def sign_in(request: Request, server: Server) -> Response:
     if token.role == "ingest":
         return _form(403, next_page, "That token only sends data. Use a viewer's or an admin's.")
     session = await server.write(lambda c: tokens.open_session(c, token, clock.now(), SESSION_S))
-    response = RedirectResponse("./" + (next_page if _OWN_PAGE.fullmatch(next_page) else ""), 303)
+    response = _go_to(next_page)
     secure = request.headers.get("origin", str(request.url)).startswith("https:")
     # Lax, not Strict: a link in an alert must open the run, not this form.
     response.set_cookie(
@@ -102,10 +115,18 @@ async def sign_in(request: Request, server: Server) -> Response:
     return response
 
 
+@router.get("/sign-out")
+def sign_out_page() -> Response:
+    """A link must not sign anyone out, so it leads to the page with the button."""
+    return RedirectResponse("sign-in", 303)
+
+
 @router.post("/sign-out")
 async def sign_out(request: Request, server: Server) -> Response:
-    session = request.cookies.get(COOKIE, "")
-    await server.write(lambda connection: tokens.close_session(connection, session))
+    """It needs no valid session: whoever has none is signed out already."""
+    session = Credential(request.cookies.get(COOKIE, ""), is_cookie=True)
+    if await asyncio.to_thread(session.look_up, server.database):
+        await server.write(lambda connection: tokens.close_session(connection, session.secret))
     response = RedirectResponse("sign-in", 303)
     response.set_cookie(COOKIE, max_age=0, path=None, httponly=True)
     return response

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from stallwatch._core.findings import Suspect
 from stallwatch._core.wording import duration, listed, numbered
+from stallwatch_server import lockout_wording
 from stallwatch_server.incident_wording import closing_words, cost_words
 from stallwatch_server.store.records.alerts import NO_CONTACT, Alert
 from stallwatch_server.store.records.endings import Ending
@@ -37,6 +38,8 @@ def notice_of(alert: Alert, server_url: str) -> Notice:
     if alert.ending is not None:
         return Notice(_end_title(alert.event, alert.ending), link)
     if finding is None:
+        if alert.event == NO_CONTACT and alert.run.token_revoked_at is not None:
+            return Notice(lockout_wording.TITLE, link, advice=lockout_wording.ADVICE)
         if alert.event == NO_CONTACT:
             title = f"Out of contact since step {alert.run.steps:,}"
             return Notice(title, link, advice=_NO_CONTACT_ADVICE)

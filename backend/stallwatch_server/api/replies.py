@@ -58,6 +58,7 @@ class Run(RunName):
     muted: bool
     tags: list[str] = []  # `status` may be newer than its server
     note: str = ""
+    token_revoked_at: float | None = None
 
 
 class RunPage(Reply):
@@ -113,6 +114,7 @@ class Verdict(Reply):
     tone: Tone
     title: str
     finding_id: str | None = None  # of the finding whose title this is
+    advice: str | None = None  # where no finding gives it
 
 
 class Progress(Reply):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import time
 
-from stallwatch._cli.support import CommandError
+from stallwatch._cli.support import CommandError, local_server
 from stallwatch._core.addresses import PREFIX
 from stallwatch._core.findings import Finding, Location, Suspect
+from stallwatch_server import links
 from stallwatch_server.alerts.sending import send
 from stallwatch_server.commands.configuration import read_settings
 from stallwatch_server.store.records.alerts import Alert
@@ -29,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not routes:
         names = ", ".join(route.name for route in settings.routes)
         raise CommandError(f"no route has that name; there are: {names}")
-    server_url = settings.public_url or f"http://127.0.0.1:{settings.port}"
+    server_url = local_server.public_url(links.public_url(settings, settings.port))
     failures = 0
     for route in routes:
         error = send(route, [_sample(time.time())], server_url, time.time()).error

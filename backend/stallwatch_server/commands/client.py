@@ -42,7 +42,8 @@ class Client:
         url = settings.server or local_server.find_or_start()
         if url is None:
             raise CommandError("name a server with --server")
-        self.url = url
+        self.url, self.public_url = url, local_server.public_url(url)
+        self.is_named = server is not None
         try:
             trust, headers = settings.tls_context(), settings.auth_headers()
         except OSError as error:

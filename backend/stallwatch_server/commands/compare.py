@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
         console.width = _PIPE_COLUMNS
     for part in _parts(comparison):
         console.print(part, soft_wrap=not isinstance(part, Table))
-    console.print(plain(f"{client.url}/compare?{urlencode(query)}", "dim"), soft_wrap=True)
+    console.print(plain(f"{client.public_url}/compare?{urlencode(query)}", "dim"), soft_wrap=True)
     return 0
 
 

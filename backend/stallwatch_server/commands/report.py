@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     if hours := client.get(f"/api/v1/runs/{run.id}/hours"):
         details["hours"] = hours
     if arguments.json:
-        print(json.dumps(_as_json(run, findings, details, client.url)))
+        print(json.dumps(_as_json(run, findings, details, client.public_url)))
         return 0
     report = "\n\n".join(render(run, findings, details))
     sys.stdout.buffer.write(f"{report}\n".encode())
@@ -98,6 +98,9 @@ def _finding(finding: Json) -> Iterator[str]:
     yield text(
         f"{label}, {finding['severity']}, {finding['state']}; seen {_time(finding['opened_at'])}."
     )
+    if at := finding.get("acknowledged_at"):
+        by = f" by {name}" if (name := finding.get("acknowledged_by")) else ""
+        yield text(f"Acknowledged{by} at {_time(at)}.")
     if finding["suspects"]:
         columns = ("rank", "replica", "host", "gpu")
         rows = [[suspect[name] for name in columns] for suspect in finding["suspects"]]

@@ -14,7 +14,9 @@ import time
 import uvicorn
 
 from stallwatch._cli.support import CommandError, local_server
+from stallwatch._core.addresses import is_loopback
 from stallwatch._core.wire import MAX_MESSAGE_BYTES
+from stallwatch_server import links
 from stallwatch_server.app import create_app
 from stallwatch_server.commands.configuration import DB_HELP, open_database, read_settings
 from stallwatch_server.settings import DEFAULT_PORT, Settings
@@ -59,7 +61,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _listen(host: str, port: int, or_any_port: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=4096)
+        both = host == "::" and socket.has_dualstack_ipv6()  # a name may lead to either kind
+        return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         if or_any_port:
             return _listen(host, 0, or_any_port=False)
@@ -89,11 +92,11 @@ def _serve(settings: Settings, background: bool) -> None:
         listener = stack.enter_context(_listen(settings.host, settings.port, background))
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        url, public_url = links.url_of(host, port), links.public_url(settings, port)
         if settings.db is None:
-            stack.enter_context(local_server.serving(url))
+            stack.enter_context(local_server.serving(url, public_url))
         database = open_database(settings)
-        app = create_app(settings, database, url)
+        app = create_app(settings, database, public_url, url)
         server = uvicorn.Server(
             uvicorn.Config(
                 app,
@@ -111,7 +114,7 @@ def _serve(settings: Settings, background: bool) -> None:
 
         if background:
             stack.callback(PeriodicTask("idle check", 1, exit_if_idle).stop)
-        _announce(settings, database, url)
+        _announce(settings, database, public_url)
         collect_garbage_rarely()
         server.run([listener])
 
@@ -120,8 +123,12 @@ def _announce(settings: Settings, database: Database, url: str) -> None:
     access = "It needs a token."
     if not settings.needs_sign_in:
         access = "There is no sign-in, so other users of this machine can read it; see --auth."
-    where = f"Stallwatch is at {settings.public_url or url} (database: {database})."
+    where = f"Stallwatch is at {url} (database: {database})."
     print(where, access, file=sys.stderr)
+    if settings.public_url is None and not is_loopback(settings.host):
+        print(
+            "Alerts link there. If people use another address, see --public-url.", file=sys.stderr
+        )
     if settings.needs_sign_in:
         with database.write() as connection:
             secret = tokens.create_first_admin(connection, time.time())

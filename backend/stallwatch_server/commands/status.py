@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +17,9 @@ from rich.live import Live
 from rich.text import Text
 
 from stallwatch._cli.support import CommandError, flag_type
+from stallwatch._core.findings import Finding
 from stallwatch._core.wording import duration
+from stallwatch_server import first_job
 from stallwatch_server.api.replies import RunList, RunRow, Training
 from stallwatch_server.commands.client import Client, add_server_argument
 from stallwatch_server.commands.terminal import plain
@@ -66,9 +70,9 @@ def main(arguments: argparse.Namespace) -> int:
 
     def show(listing: RunList) -> None:
         if arguments.json:
-            print(json.dumps(_as_json(listing, client.url)), flush=True)
+            print(json.dumps(_as_json(listing, client.public_url)), flush=True)
         else:
-            console.print(_as_text(listing, client.url), soft_wrap=True)
+            console.print(_as_text(listing, client), soft_wrap=True)
 
     listing = load()
     if not arguments.watch:
@@ -76,7 +80,7 @@ def main(arguments: argparse.Namespace) -> int:
     elif console.is_terminal and not arguments.json:
         with Live(console=console, auto_refresh=False) as live:
             for news in _watch(listing, load):
-                view = _error(news) if isinstance(news, str) else _as_text(news, client.url)
+                view = _error(news) if isinstance(news, str) else _as_text(news, client)
                 live.update(view, refresh=True)
     else:
         # In a pipe or a log, only a change is worth more lines.
@@ -104,7 +108,8 @@ def _watch(first: RunList, load: Callable[[], RunList]) -> Iterator[RunList | st
 
 def _gist(listing: RunList) -> object:
     return [
-        (run.id, run.state, run.verdict.tone, [f.id for f in run.findings]) for run in listing.runs
+        (run.id, run.state, run.verdict.tone, [(f.id, f.acknowledged_at) for f in run.findings])
+        for run in listing.runs
     ]
 
 
@@ -121,16 +126,28 @@ def _error(reason: str) -> Text:
     return plain(f"stallwatch: {reason}; trying again", "yellow")
 
 
-def _as_text(listing: RunList, url: str) -> Text:
-    runs = listing.runs
+def _as_text(listing: RunList, client: Client) -> Text:
+    runs, url = listing.runs, client.public_url
     if not runs and listing.counts["all"]:
         return Text("No run matches.")
     if not runs:
-        return Text("No runs yet. Start one with: stallwatch run -- python train.py")
+        return plain(f"No runs yet. Start one with: {_first_command(client)}")
     parts = [Text("\n  ").join([_headline(run, listing.now), *_details(run, url)]) for run in runs]
     if more := listing.matches - len(runs):
         parts.append(Text(f"{more} more; see --limit", "dim"))
     return Text("\n\n").join(parts)
+
+
+def _first_command(client: Client) -> str:
+    viewer: dict[str, Any] = {}
+    with contextlib.suppress(CommandError):
+        viewer = client.get("/api/ui/viewer") or {}
+    needs_other_token = viewer.get("role") == "viewer"
+    prefix = first_job.variables(
+        first_job.ASK_FOR_TOKEN if needs_other_token else None, viewer.get("projects")
+    )
+    server = f" --server {shlex.quote(client.url)}" if client.is_named else ""
+    return f"{prefix}stallwatch run{server} -- python train.py"
 
 
 def _headline(run: RunRow, now: float) -> Text:
@@ -155,18 +172,27 @@ def _training(training: Training) -> Iterator[str]:
         yield f"Latest: {', '.join(figures)}"
 
 
+def _by(finding: Finding) -> str:
+    return f" by {finding.acknowledged_by}" if finding.acknowledged_by else ""
+
+
 def _details(run: RunRow, url: str) -> Iterator[Text]:
     verdict = run.verdict
     yield plain(verdict.title, _STYLES.get(verdict.tone, ""))
+    if verdict.advice:
+        yield plain(verdict.advice)
     for finding in sorted(run.findings, key=lambda one: one.id != verdict.finding_id):
         if finding.id != verdict.finding_id:
-            yield plain(f"{finding.severity}: {finding.title}")
+            noted = f" (acknowledged{_by(finding)})" if finding.acknowledged_at else ""
+            yield plain(f"{finding.severity}: {finding.title}{noted}")
             continue
         if place := finding.location:
             yield plain(f"at {place.file}:{place.line} in {place.function}")
             if place.source:
                 yield plain(f"  {place.source}", "bold")
         yield plain(finding.advice)
+        if finding.acknowledged_at:
+            yield plain(f"Acknowledged{_by(finding)}")
     yield from map(plain, _training(run.training))
     if run.tags:
         yield plain(f"Tags: {', '.join(run.tags)}", "dim")

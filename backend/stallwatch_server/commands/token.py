@@ -33,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="ingest sends data, viewer reads, admin does everything",
     )
-    create.add_argument("--name", type=flag_type(_name), help="whom or what it is for")
+    create.add_argument(
+        "--name",
+        type=flag_type(_name),
+        help="whom or what it is for; a viewer may acknowledge and mute the runs of this user",
+    )
     create.add_argument(
         "--project",
         action="append",
@@ -89,5 +93,8 @@ def _revoke(database: Database, arguments: argparse.Namespace) -> None:
             raise CommandError(
                 "several tokens have that name; give an id from `stallwatch token list`"
             )
-        tokens.revoke(connection, meant[0].key, time.time())
+        cut_off = tokens.revoke(connection, meant[0].key, time.time())
     print(f"Revoked token {meant[0].key} ({meant[0].name})")
+    if cut_off:
+        jobs = "1 live run goes" if cut_off == 1 else f"{cut_off} live runs go"
+        print(f"{jobs} on unmonitored. `stallwatch sync` uploads the rest, given a new token.")

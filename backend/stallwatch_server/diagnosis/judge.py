@@ -197,7 +197,9 @@ class Judge:
         if waiting and over:
             snapshot = Snapshot(0, [], waiting).excusing(unheard_s, now)
         state = run_state(snapshot, hang is not None, now, self._thresholds)
-        if state != "no_contact":
+        if run.token_revoked_at is not None and state not in ENDED:  # no need to wait and see
+            judgement.state, judgement.out_of_contact = "no_contact", True
+        elif state != "no_contact":
             judgement.state, judgement.out_of_contact = state, False
         elif now - since > self._thresholds.no_contact_after:
             judgement.state = state

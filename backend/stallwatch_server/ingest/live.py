@@ -7,6 +7,7 @@ import contextlib
 from concurrent.futures import Future
 
 import msgspec
+import sqlalchemy as sa
 from fastapi import WebSocket, WebSocketDisconnect
 
 from stallwatch._core import wire
@@ -17,6 +18,7 @@ from stallwatch_server.store.database import RefusedError
 from stallwatch_server.store.ingest.batches import Delivery
 from stallwatch_server.store.ingest.packed_batch import PackedBatch, pack_batch
 from stallwatch_server.store.ingest.registration import register
+from stallwatch_server.store.team import lockouts
 from stallwatch_server.store.team.tokens import Token
 
 MAX_WAITING_BATCHES = 64
@@ -74,7 +76,14 @@ class LiveConnection:
     async def _welcome(self, hello: wire.Hello) -> None:
         check_hello(hello, self._token)
         now = clock.now()
-        key, acked_seq = await self._server.write(lambda c: register(c, hello, now))
+
+        def enter(connection: sa.Connection) -> tuple[int, int]:
+            key, acked_seq = register(connection, hello, now)
+            if self._server.settings.needs_sign_in:
+                lockouts.admit(connection, key, self._token.key)
+            return key, acked_seq
+
+        key, acked_seq = await self._server.write(enter)
         self._keys[hello.process_id] = key
         await self._answer(wire.Welcome(wire.PROTOCOL, acked_seq, wire.REVISION, hello.process_id))
 

@@ -62,6 +62,7 @@ runs = sa.Table(
     sa.Column("failing_rules", sa.JSON, nullable=False, server_default="[]"),  # their names
     _flag("muted"),
     _flag("silence_reported"),  # people were told that the run is out of contact
+    sa.Column("token_revoked_at", sa.Double),  # while it was live; a job that reports clears it
     _count("verdicts"),  # rises with each, and with a restart or deletion: older ones are dropped
     sa.Column("tags", sa.JSON, nullable=False, server_default="[]"),
     sa.Column("note", sa.Text, nullable=False, server_default=""),
@@ -121,6 +122,7 @@ processes = sa.Table(
     sa.Column("acked_at_s", sa.Double, nullable=False, default=0),  # that batch's own time
     _count("lost_batches"),  # numbers that the process skipped, because its spool overflowed
     sa.Column("heard_at", sa.Double, nullable=False),
+    sa.Column("token_key", sa.BigInteger),  # that of its latest hello; none without sign-in
     sa.Index(None, "attempt_key", "rank"),
     sqlite_autoincrement=True,
 )

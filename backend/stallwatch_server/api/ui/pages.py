@@ -11,10 +11,8 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
-from stallwatch_server.access import Viewer
-from stallwatch_server.api.replies import Reply
+from stallwatch_server.api.ui.viewer import SignedIn, who_is_looking
 from stallwatch_server.plain_page import way_to_root
-from stallwatch_server.services import Server
 
 router = APIRouter(include_in_schema=False)
 
@@ -32,25 +30,6 @@ _POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
     "object-src 'none'; base-uri 'self'; frame-ancestors 'none'"
 )
-
-
-class SignedIn(Reply):
-    name: str | None  # None on a server without sign-in
-    role: str
-    projects: list[str] | None  # None for all
-    is_admin: bool
-    is_server_admin: bool
-
-
-@router.get("/api/ui/viewer")
-def who_is_looking(server: Server, viewer: Viewer) -> SignedIn:
-    return SignedIn(
-        name=viewer.name if server.settings.needs_sign_in else None,
-        role=viewer.role,
-        projects=None if viewer.projects is None else sorted(viewer.projects),
-        is_admin=viewer.is_admin,
-        is_server_admin=viewer.is_server_admin,
-    )
 
 
 @router.get("/")

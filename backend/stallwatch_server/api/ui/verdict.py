@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from stallwatch._core.findings import SEVERITIES
 from stallwatch._core.wording import duration, listed
+from stallwatch_server import lockout_wording
 from stallwatch_server.api.replies import RunFinding, Tone, Verdict
 from stallwatch_server.diagnosis.judge import ALL_RULES
 from stallwatch_server.run_states import RunState
@@ -67,6 +68,8 @@ def verdict(
     alarms = [finding for finding in ranked if finding.severity != "info"]
     leading = [finding for finding in alarms if finding.current]
     if run.state == "no_contact":
+        if run.token_revoked_at is not None:
+            return Verdict(tone=tone, title=lockout_wording.TITLE, advice=lockout_wording.ADVICE)
         leading = []  # what was true when it last spoke may be so no longer
     elif run.state in ("failed", "stopped"):
         # A hang is resolved when its job is killed, and is still why the job ended.

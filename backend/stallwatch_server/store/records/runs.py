@@ -28,6 +28,7 @@ class Run:
     failing_rules: Sequence[str] = ()
     tags: Sequence[str] = ()
     note: str = ""
+    token_revoked_at: float | None = None
 
 
 @dataclass(frozen=True)

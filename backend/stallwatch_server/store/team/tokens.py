@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from stallwatch_server.store.schema import sessions, tokens
+from stallwatch_server.store.team import lockouts
 
 ROLES = ("ingest", "viewer", "admin")
 _IN_FORCE = sa.select(tokens).where(tokens.c.revoked_at.is_(None))
@@ -74,8 +75,10 @@ def in_force(connection: sa.Connection) -> list[Token]:
     return [_token(row) for row in connection.execute(_IN_FORCE.order_by(tokens.c.key))]
 
 
-def revoke(connection: sa.Connection, key: int, now: float) -> None:
+def revoke(connection: sa.Connection, key: int, now: float) -> int:
+    """Returns how many live runs that cuts off."""
     connection.execute(tokens.update().where(tokens.c.key == key).values(revoked_at=now))
+    return lockouts.mark(connection, now)
 
 
 def find(connection: sa.Connection, secret: str) -> Token | None:
