@@ -101,6 +101,7 @@ def serving(url: str, public_url: str) -> Iterator[None]:
             ) from None
         # The address counts only while its file is locked, so a killed server leaves no stale one.
         stack.enter_context(_locked("json", fcntl.LOCK_EX))
+        _file("link").touch(0o600)
         _file("link").write_text(public_url)  # apart, as older agents allow no other field
         _file("json").write_text(json.dumps(asdict(Address(url, os.getpid()))))
         stack.callback(_file("json").write_text, "")

@@ -38,7 +38,7 @@ def test_a_revoked_token_is_named_by_the_job_and_the_run(
     if when == "while the server is down":
         server.start()
 
-    job.until(lambda: "revoked" in job.stderr)
+    job.until(lambda: "revoked); your job goes on unmonitored" in job.stderr)
     run = job.until_state("no_contact")
     assert run["token_revoked_at"]
     [alert] = map(str, wait_for(lambda: slack.messages))
@@ -55,7 +55,7 @@ def test_a_revoked_token_is_named_by_the_job_and_the_run(
             expect(tab.locator("#verdict")).not_to_contain_text("network")
 
     (job.folder / "stop").touch()
-    assert job.wait().stderr.count("revoked") == 1, job.stderr
+    assert job.wait().stderr.count("STALLWATCH_TOKEN") == 1, job.stderr
     fresh = server.token("ingest", "new")
     server.command("sync", job.folder / "home/spool", STALLWATCH_TOKEN=fresh)
     job.until_state("finished")

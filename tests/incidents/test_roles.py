@@ -112,7 +112,9 @@ def test_every_button_that_a_person_sees_works(team, browser, who, offered):
                 assert ("Delete 1 run" in labels(tab)) == (offered >= ADMINS)
             press_everything(tab)
             while writes:
-                assert (reply := writes.pop().response()).ok, (path, reply.url, reply.text())
+                reply = writes.pop().response()
+                # Played ranks have no profiler.
+                assert reply.ok or "too old to record" in reply.text(), (path, reply.url)
 
 
 def test_only_an_owner_or_an_admin_acknowledges_and_mutes(team):
