@@ -416,6 +416,8 @@ export interface Output {
   has_earlier: boolean;
   has_later: boolean;
   has_removed: boolean;
+  matches: number | null;
+  has_more_matches: boolean;
 }
 export interface OutputLine {
   at_us: number;

@@ -3,6 +3,7 @@
 import { button, el, render } from "../lib/dom.js";
 import { counted, number } from "../lib/format.js";
 import { parameter, setParameters } from "../lib/page.js";
+import { fold } from "../lib/search.js";
 
 const AT_A_TIME = 12;
 
@@ -24,8 +25,8 @@ export function nameSearch(onChange) {
 
   /** @param {import("../api.d.ts").Chart[]} charts */
   function choose(charts) {
-    const wanted = parameter("logged").trim().toLowerCase();
-    const found = charts.filter(({ column }) => column.toLowerCase().includes(wanted));
+    const wanted = fold(parameter("logged")).trim();
+    const found = charts.filter(({ column }) => fold(column).includes(wanted));
     const more = () => {
       limit += AT_A_TIME;
       onChange();
@@ -34,6 +35,10 @@ export function nameSearch(onChange) {
     render(
       footer,
       wanted && !found.length && el("span.muted", {}, "No other logged name matches."),
+      wanted &&
+        found.length > 0 &&
+        found.length <= limit &&
+        el("span.muted", {}, counted(found.length, "matching name")),
       found.length > limit && [
         el("span.muted", {}, `${number(limit)} of ${counted(found.length, "name")}`),
         button("Show more", more),

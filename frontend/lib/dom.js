@@ -36,39 +36,76 @@ export function el(name, attributes = {}, ...children) {
 
 /**
  * Makes a container hold these children, changing as little as it can, so that focus, selected
- * text, scroll positions and opened details survive an update.
+ * text, scroll positions and opened details survive an update. An element with a `data-key` follows
+ * its key when the order changes. The others are paired in their order.
  * @param {Element} container
  * @param {...Child} children
  */
 export function render(container, ...children) {
   const wanted = nodesOf(children);
-  const present = [...container.childNodes];
-  wanted.forEach((node, at) => {
-    if (present[at]) update(present[at], node);
-    else container.append(node);
+  /** @type {Map<string | null, ChildNode[]>} */
+  const spare = new Map();
+  const given = new Set(wanted);
+  for (const old of [...container.childNodes].reverse()) {
+    if (given.has(old)) continue;
+    const alike = spare.get(keyOf(old)) ?? [];
+    alike.push(old);
+    spare.set(keyOf(old), alike);
+  }
+  const nodes = wanted.map((fresh) => {
+    const old = fresh.parentNode === container ? null : spare.get(keyOf(fresh))?.pop();
+    return old ? update(old, fresh) : fresh;
   });
-  for (const node of present.slice(wanted.length)) node.remove();
+  for (const old of [...spare.values()].flat()) old.remove();
+  arrange(container, nodes);
 }
 
-/** @param {ChildNode} old @param {Node} fresh */
-function update(old, fresh) {
-  if (!(old instanceof Element && fresh instanceof Element)) {
-    if (!old.isEqualNode(fresh)) old.replaceWith(fresh);
-    return;
+/**
+ * A node that moves loses its focus and its selected text, so the others move around such a one.
+ * @param {Element} container @param {Node[]} nodes
+ */
+function arrange(container, nodes) {
+  if (nodes.every((node, at) => node === container.childNodes[at])) return;
+  const [focused, selection] = [document.activeElement, getSelection()];
+  const ends = [selection?.anchorNode, selection?.focusNode];
+  const used = selection?.type === "Range" ? [focused, ...ends] : [focused];
+  /** @type {Node | null} */
+  let next = container.firstChild;
+  for (const node of nodes) {
+    const isAhead =
+      node.parentNode === container &&
+      used.some((part) => node.contains(part ?? null)) &&
+      (next?.compareDocumentPosition(node) ?? 0) & Node.DOCUMENT_POSITION_FOLLOWING;
+    if (node === next || isAhead) next = node.nextSibling;
+    else container.insertBefore(node, next);
   }
-  if (old.tagName !== fresh.tagName || keyOf(old) !== keyOf(fresh)) return old.replaceWith(fresh);
+  if (focused instanceof HTMLElement && focused !== document.activeElement) {
+    focused.focus({ preventScroll: true });
+  }
+}
+
+/** Gives whichever of the two remains. @param {ChildNode} old @param {Node} fresh */
+function update(old, fresh) {
+  if (!(old instanceof Element && fresh instanceof Element && old.tagName === fresh.tagName)) {
+    if (old.isEqualNode(fresh)) return old;
+    old.replaceWith(fresh);
+    return fresh;
+  }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
+    // A control that has been used no longer follows these attributes by itself.
+    if (name === "selected" || name === "checked") Reflect.set(old, name, value !== null);
   }
   for (const name of HANDLERS) Reflect.set(old, name, Reflect.get(fresh, name));
   render(old, ...fresh.childNodes);
+  return old;
 }
 
-/** An element is never reused for one with another key. @param {Element} node */
-const keyOf = (node) => node.getAttribute("data-key");
+/** An element is never reused for one with another key. @param {Node} node */
+const keyOf = (node) => (node instanceof Element ? node.getAttribute("data-key") : null);
 
 /** @param {string} label @param {() => unknown} onclick @param {Record<string, unknown>} more */
 export const button = (label, onclick, more = {}) =>
@@ -94,15 +131,16 @@ export function select(label, options, chosen, onChoice) {
 /**
  * A heading that starts with "#" marks a column of numbers.
  * @param {string} label @param {string[]} headings @param {Child[][]} rows
+ * @param {string[]} keys one for each row, if rows can come, go or change places
  */
-export function table(label, headings, rows) {
+export function table(label, headings, rows, keys = []) {
   const kind = (/** @type {number} */ at) => (headings[at].startsWith("#") ? ".number" : "");
   const names = headings.map((heading) => heading.replace(/^#/, ""));
   const head = names.map((name, at) => el(`th${kind(at)}`, { scope: "col" }, name));
-  const row = (/** @type {Child[]} */ cells) =>
+  const row = (/** @type {Child[]} */ cells, /** @type {number} */ place) =>
     el(
       "tr",
-      {},
+      { "data-key": keys[place] },
       cells.map((cell, at) => el(`td${kind(at)}`, { "data-label": names[at] }, cell)),
     );
   return el(

@@ -1,5 +1,7 @@
 /** The page's address, title, clipboard and passing messages. */
 
+/** @typedef {Record<string, string | number | null>} Changes */
+
 const TOAST_MS = 4000;
 let toastTimer = 0;
 
@@ -12,14 +14,33 @@ export function numberParameter(name, max = 1e11) {
   return value >= 0 && value <= max ? value : null;
 }
 
-/** Keeps the view in the URL. @param {Record<string, string | number | null>} changes */
-export function setParameters(changes) {
+/** @param {Changes} changes */
+function changed(changes) {
   const url = new URL(location.href);
   for (const [name, value] of Object.entries(changes)) {
     if (value === null || value === "") url.searchParams.delete(name);
     else url.searchParams.set(name, `${value}`);
   }
-  history.replaceState(null, "", url);
+  return url;
+}
+
+/** Keeps the view in the URL, for changes as small as a keystroke. @param {Changes} changes */
+export function setParameters(changes) {
+  history.replaceState(history.state, "", changed(changes));
+  dispatchEvent(new Event("addresschange"));
+}
+
+/** The same, as a step that Back undoes. @param {Changes} changes */
+export function pushParameters(changes) {
+  const url = changed(changes);
+  if (url.href === location.href) return;
+  history.pushState({ ...history.state, scrollKey: null }, "", url);
+  dispatchEvent(new Event("addresschange"));
+}
+
+/** After either of those, and after Back and Forward. @param {() => void} listener */
+export function onAddressChange(listener) {
+  for (const event of ["addresschange", "popstate"]) addEventListener(event, () => listener());
 }
 
 /** @param {string} title @param {string} trouble put first, where a narrow tab still shows it */

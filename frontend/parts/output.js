@@ -2,8 +2,9 @@
 
 import { button, el, render } from "../lib/dom.js";
 import { counted, moment, number, ranks } from "../lib/format.js";
-import { numberParameter, parameter, setParameters } from "../lib/page.js";
+import { numberParameter, setParameters } from "../lib/page.js";
 import { get } from "../lib/requests.js";
+import { highlighted, MAX_SEARCH_CHARS, textParameter } from "../lib/search.js";
 
 /** @typedef {import("../api.d.ts").Output} Output */
 /** @typedef {import("../api.d.ts").OutputLine} Line */
@@ -25,11 +26,11 @@ const printers = (line) =>
     Array.from({ length: last - first + 1 }, (_, at) => first + at),
   );
 
-/** @param {string} text @param {string} search */
-function highlighted(text, search) {
-  if (!search) return text;
-  const pattern = new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
-  return text.split(pattern).map((piece, at) => (at % 2 ? el("mark", {}, piece) : piece));
+/** @param {Output} output */
+function matchCount({ matches, has_more_matches }) {
+  if (matches === null) return "";
+  const lines = counted(matches, "matching line");
+  return has_more_matches ? `Over ${lines}` : lines;
 }
 
 /** @param {Line} line @param {string} search */
@@ -49,8 +50,8 @@ export function outputView(runId) {
       type: "search",
       placeholder: "Search the output",
       "aria-label": "Search the output",
-      maxlength: 200,
-      value: parameter("output_search").slice(0, 200),
+      maxlength: MAX_SEARCH_CHARS,
+      value: textParameter("output_search"),
       oninput: afterTyping,
     })
   );
@@ -76,7 +77,14 @@ export function outputView(runId) {
   );
 
   /** @type {Output} */
-  let shown = { lines: [], has_earlier: false, has_later: false, has_removed: false };
+  let shown = {
+    lines: [],
+    has_earlier: false,
+    has_later: false,
+    has_removed: false,
+    matches: null,
+    has_more_matches: false,
+  };
   /** @type {import("../api.d.ts").RunDetail | undefined} */
   let page;
   let markedAt = numberParameter("output_at", 9e9);
@@ -105,7 +113,10 @@ export function outputView(runId) {
     const reply = await get(`api/ui/runs/${runId}/output`, query).catch((error) => error);
     if (request !== requests) return null;
     restsUntil = performance.now() + REST_PER_WORK * (performance.now() - startedAt);
-    render(status, reply instanceof Error && `The output did not load: ${reply.message}`);
+    render(
+      status,
+      reply instanceof Error ? `The output did not load: ${reply.message}` : matchCount(reply),
+    );
     return reply instanceof Error ? null : reply;
   }
 
@@ -183,7 +194,7 @@ export function outputView(runId) {
   }
 
   function whyEmpty() {
-    if (search.value) return "No line holds this text.";
+    if (shown.matches !== null) return "No line holds this text.";
     if (rank.value) return `Rank ${rank.value} has sent no output.`;
     return (
       "No output has arrived. This shows what the ranks print from Python, " +
@@ -215,7 +226,7 @@ export function outputView(runId) {
         !has_earlier &&
           has_removed &&
           note("Older lines were removed, for their age or to save space."),
-        !lines.length && (search.value || !has_removed) && note(whyEmpty()),
+        !lines.length && (shown.matches !== null || !has_removed) && note(whyEmpty()),
       ),
       el("div", {}, rows),
       lines.length > 0 && (has_later || mayGrow) && note(button("Later lines", loadLater)),

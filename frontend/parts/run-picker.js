@@ -4,11 +4,11 @@ import { el, render, select } from "../lib/dom.js";
 import { counted, moment, number } from "../lib/format.js";
 import { follow } from "../lib/live.js";
 import { parameter, setParameters } from "../lib/page.js";
+import { fold, MAX_SEARCH_CHARS } from "../lib/search.js";
 
 /** @typedef {import("../api.d.ts").RunChoices} RunChoices */
 /** @typedef {import("../api.d.ts").ComparedRun} ComparedRun */
 
-const MAX_SEARCH_CHARS = 200;
 const TYPING_MS = 200;
 
 /** @param {import("../api.d.ts").Run} run @returns {[string, string]} */
@@ -65,7 +65,7 @@ export function runPicker(name, onChange) {
   /** @param {string} words */
   const search = (words) =>
     follow("api/ui/live/choices", { words }, (/** @type {RunChoices} */ data) => {
-      [found, sought] = [data, words];
+      [found, sought] = [data, fold(words).trim()];
       show();
     });
 
@@ -80,7 +80,7 @@ export function runPicker(name, onChange) {
       clearTimeout(typing);
       typing = setTimeout(() => {
         stop();
-        stop = search(target.value.trim());
+        stop = search(target.value);
       }, TYPING_MS);
     },
   });

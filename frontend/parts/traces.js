@@ -106,8 +106,9 @@ export function traces(runId) {
       trace.steps,
       outcome(trace, one),
     ]);
+    const keys = all.map(({ trace, one }) => `${trace.id} ${one.rank}`);
     node.hidden = false;
-    render(list, table("Traces", ["Asked at", "#Rank", "#Steps", "Trace"], rows));
+    render(list, table("Traces", ["Asked at", "#Rank", "#Steps", "Trace"], rows, keys));
   }
 
   /** @param {number[]} suspects */

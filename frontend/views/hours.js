@@ -42,10 +42,11 @@ function runsOf({ runs, run_count }) {
       hoursBar(spent.tally),
     ]),
   );
+  const keys = runs.flatMap((run) => spentOf(run).map(() => run.id));
   const some = runs.length < run_count && `${runs.length} of ${number(run_count)}`;
   return [
     el("div.section-head", {}, el("h2", {}, "Runs that lost most"), el("span.muted", {}, some)),
-    el("div.card.flush", {}, table("Runs that lost most", HEADINGS, rows)),
+    el("div.card.flush", {}, table("Runs that lost most", HEADINGS, rows, keys)),
   ];
 }
 

@@ -16,6 +16,7 @@ from stallwatch_server.store.output.reading import OutputReader, Selection, Show
 router = APIRouter(prefix="/api/ui")
 
 MAX_LINES = 1000
+MAX_MATCHES = 10_000
 END_US = 2**53  # later than any line, and still exact in a browser
 
 Count = Annotated[int, Query(ge=0, le=MAX_LINES)]
@@ -35,6 +36,8 @@ class Output(Reply):
     has_earlier: bool = False
     has_later: bool = False
     has_removed: bool = False  # the oldest lines, for their age or their size
+    matches: int | None = None  # the lines that hold the search, if there is one
+    has_more_matches: bool = False  # than were counted
 
 
 @router.get("/runs/{run_id}/output")
@@ -56,7 +59,12 @@ def read_output(
         reader = OutputReader(connection, Selection(chosen.key, rank, search))
         earlier, has_earlier = reader.before(at_us, before)
         later, has_later = reader.starting(at_us, after)
+        matches = len(earlier + later)
+        if reader.search and (has_earlier or has_later):
+            matches = reader.count(MAX_MATCHES + 1)
     return Output(
+        matches=min(matches, MAX_MATCHES) if reader.search else None,
+        has_more_matches=matches > MAX_MATCHES,
         lines=list(map(_described, earlier + later)),
         has_earlier=has_earlier,
         has_later=has_later,

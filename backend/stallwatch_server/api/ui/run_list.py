@@ -50,10 +50,9 @@ def read_runs(server: Server, viewer: Viewer, choice: Annotated[Choice, Query()]
     now, wanted = clock.now(), Search(choice.search, choice.state, choice.project)
     rows = range((choice.page - 1) * choice.page_size, choice.page * choice.page_size)
     with server.database.read() as connection:
-        ids = search.search_runs(connection, viewer.projects, wanted, now, rows)
-        count = functools.partial(search.count_runs, connection, viewer.projects, now=now)
-        counts = {s or "all": count(Search(state=s)) for s in ("", "trouble", "running")}
-        matches, projects = count(wanted), search.project_names(connection, viewer.projects)
+        ids, matches = search.search_runs(connection, viewer.projects, wanted, now, rows)
+        counts = search.tallies(connection, viewer.projects, now)
+        projects = search.project_names(connection, viewer.projects)
     runs = [row for run_id in ids if (row := _row(server.database, run_id))]
     return RunList(
         runs=runs, counts=counts, matches=matches, page_size=choice.page_size, projects=projects
@@ -68,8 +67,8 @@ router.add_api_websocket_route("/live/runs", pushed(read_runs))
 def follow_choices(server: Server, viewer: Viewer, words: _Words = "") -> RunChoices:
     """Bare runs, for a menu: the first of those that have these words."""
     with server.database.read() as connection:
-        wanted = (connection, viewer.projects, Search(words), clock.now())
-        ids, matches = search.search_runs(*wanted, range(MAX_CHOICES)), search.count_runs(*wanted)
+        wanted, rows = Search(words), range(MAX_CHOICES)
+        ids, matches = search.search_runs(connection, viewer.projects, wanted, clock.now(), rows)
         found = filter(None, (find_run(connection, run_id) for run_id in ids))
         return RunChoices(runs=[Run.model_validate(run) for run in found], matches=matches)
 

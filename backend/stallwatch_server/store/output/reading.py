@@ -13,6 +13,7 @@ import msgspec
 import sqlalchemy as sa
 
 from stallwatch._core import wire
+from stallwatch_server.store.matching import fold, may_hold
 from stallwatch_server.store.output.lines import FOLD_US, Content, Line, time_us
 from stallwatch_server.store.schema import output_lines, output_totals, processes, reports
 
@@ -39,6 +40,7 @@ class Selection:
 class OutputReader:
     def __init__(self, connection: sa.Connection, selection: Selection) -> None:
         self._connection, self._selection = connection, selection
+        self.search = fold(selection.search).strip()
         own = [processes.c.attempt_key == selection.attempt_key]
         if selection.rank is not None:
             own.append(processes.c.rank == selection.rank)
@@ -61,6 +63,21 @@ class OutputReader:
         """The first lines from that time on, and whether there are later ones."""
         return self._nearest(at_us - 1, 1, count)
 
+    def count(self, at_most: int) -> int:
+        """Of all the selected lines. What several ranks printed is one line."""
+        count, is_any_rank = len(self._unsettled), self._selection.rank is None
+        query = self._rows().execution_options(yield_per=_FETCH_ROWS)
+        with self._connection.execute(query) as rows:
+            for row in rows:
+                if count >= at_most:
+                    break
+                if self._matches(row.text) and (is_any_rank or self._shown(Line.of(row))):
+                    count += 1
+        return min(count, at_most)
+
+    def _matches(self, text: str) -> bool:
+        return not self.search or self.search in fold(text)
+
     def _nearest(self, edge_us: int, way: int, count: int) -> tuple[list[Shown], bool]:
         def distance(line: Shown) -> int:
             return way * (line.at_us - edge_us)
@@ -76,7 +93,8 @@ class OutputReader:
                 least = way * (row.at_us - edge_us) - slack_us * (way < 0)
                 if len(found) > count and least > distance(found[count]):
                     break
-                if (line := self._shown(Line.of(row))) and distance(line) > 0:
+                line = self._shown(Line.of(row)) if self._matches(row.text) else None
+                if line and distance(line) > 0:
                     bisect.insort(found, line, key=distance)
         if len(found) <= count:
             return found, False
@@ -90,8 +108,8 @@ class OutputReader:
         if self._selection.rank is not None:
             printer = output_lines.c.only_printer
             query = query.where(printer.is_(None) | printer.in_(self._ranks))
-        if search := self._selection.search:
-            query = query.where(output_lines.c.text.icontains(search, autoescape=True))
+        if self.search:
+            query = query.where(may_hold(self._connection, output_lines.c.text, self.search))
         return query
 
     def _shown(self, line: Line) -> Shown | None:
@@ -109,13 +127,12 @@ class OutputReader:
         """They are each process's latest report, and so are folded here."""
         query = sa.select(processes.c.rank, processes.c.origin_at, reports.c.body).join(reports)
         query = query.where(*own, reports.c.kind == "unsettled").order_by(processes.c.rank)
-        search = self._selection.search.lower()
         is_all_removed = self.has_removed and self._total and not self._total.stored_bytes
         kinds: dict[object, dict[Content, dict[int, int]]] = defaultdict(dict)
         for rank, origin_at, body in () if is_all_removed else self._connection.execute(query):
             seen: Counter[str] = Counter()
             for line in _decode_lines(body):
-                if search in line.text.lower():
+                if self._matches(line.text):
                     seen[shape := _FIGURES.sub("", line.text)] += 1
                     kind = kinds[shape, seen[shape]]
                     kind.setdefault(Content.of(line), {})[rank] = time_us(origin_at, line)

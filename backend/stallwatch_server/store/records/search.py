@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import msgspec
 import sqlalchemy as sa
 
+from stallwatch_server.store.matching import ascii_lower, fold, may_hold
 from stallwatch_server.store.records.runs import in_projects
-from stallwatch_server.store.schema import attempts, findings, runs, series
+from stallwatch_server.store.schema import attempts, findings, run_aliases, runs, series
 
 Projects = Collection[str] | None  # None stands for all
 
 RECENT_FAILURE_S = 86_400.0  # an older failure is history rather than trouble
+MIN_ID_START_CHARS = 6  # fewer would match random ids by chance
+_LINK = re.compile(r"/runs/([\w.-]*\w)")
+_WORDS = runs.c.name + " " + runs.c.project + " " + sa.func.coalesce(runs.c.owner, "")
+_WORDS = _WORDS + " " + runs.c.note
+_TAGS_JSON = sa.cast(runs.c.tags, sa.Text)
 
 
 @dataclass(frozen=True)
@@ -46,29 +54,63 @@ def _urgency() -> sa.ColumnElement[int]:
     )
 
 
-def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
-    for word in search.text.split():
-        tags = sa.cast(runs.c.tags, sa.Text)
-        columns = (runs.c.name, runs.c.id, runs.c.owner, runs.c.project, tags, runs.c.note)
-        yield sa.or_(*(column.icontains(word, autoescape=True) for column in columns))
+def _filters(projects: Projects, search: Search) -> Iterator[sa.ColumnElement[bool]]:
+    yield in_projects(projects)
     if search.state:
         yield _urgency() < 3 if search.state == "trouble" else runs.c.state == search.state
     if search.project:
         yield runs.c.project == search.project
 
 
+def _identified_by(connection: sa.Connection, word: str) -> sa.ColumnElement[bool]:
+    """Lists show no ids, so one matches only if it is meant: whole, in a link or by its start."""
+
+    def is_meant(column: sa.Column[str]) -> sa.ColumnElement[bool]:
+        lowered = ascii_lower(connection, column)
+        if link := _LINK.search(word):
+            return lowered == link[1]
+        if len(word) < MIN_ID_START_CHARS:
+            return lowered == word
+        return lowered.startswith(word, autoescape=True)
+
+    aliased = sa.select(run_aliases.c.run_key).where(is_meant(run_aliases.c.id))
+    return is_meant(runs.c.id) | runs.c.key.in_(aliased)
+
+
 def search_runs(
     connection: sa.Connection, projects: Projects, search: Search, now: float, rows: range
-) -> list[str]:
-    """Ids: troubled runs first, then live ones, then the newest."""
-    query = sa.select(runs.c.id).where(in_projects(projects), *_matching(search))
-    query = query.order_by(_urgency(), runs.c.key.desc()).offset(rows.start).limit(len(rows))
-    return list(connection.execute(query, {"now": now}).scalars())
+) -> tuple[list[str], int]:
+    """The ids in these rows, and the count of all. Trouble is first, then live runs, then new."""
+    query = sa.select(runs.c.id).where(*_filters(projects, search))
+    query = query.order_by(_urgency(), runs.c.key.desc())
+    words = list(dict.fromkeys(fold(search.text).split()))
+    if not words:
+        some = connection.scalars(query.offset(rows.start).limit(len(rows)), {"now": now})
+        return list(some), _count(connection, projects, search, now)
+    identified = [_identified_by(connection, word) for word in words]
+    has_escapes = _TAGS_JSON.contains("\\", autoescape=True)
+    query = query.add_columns(_WORDS, _TAGS_JSON, *identified).where(
+        *(
+            may_hold(connection, _WORDS + _TAGS_JSON, word) | has_escapes | is_identified
+            for word, is_identified in zip(words, identified, strict=True)
+        )
+    )
+    ids = []
+    for run_id, text, tags, *by_id in connection.execute(query, {"now": now}).all():
+        folded = fold(" ".join([text, *msgspec.json.decode(tags)]))
+        if all(is_id or word in folded for word, is_id in zip(words, by_id, strict=True)):
+            ids.append(run_id)
+    return ids[rows.start : rows.stop], len(ids)
 
 
-def count_runs(connection: sa.Connection, projects: Projects, search: Search, now: float) -> int:
-    query = sa.select(sa.func.count()).select_from(runs)
-    query = query.where(in_projects(projects), *_matching(search))
+def tallies(connection: sa.Connection, projects: Projects, now: float) -> dict[str, int]:
+    """How many runs there are in all, in trouble and running."""
+    states = ("", "trouble", "running")
+    return {s or "all": _count(connection, projects, Search(state=s), now) for s in states}
+
+
+def _count(connection: sa.Connection, projects: Projects, search: Search, now: float) -> int:
+    query = sa.select(sa.func.count()).select_from(runs).where(*_filters(projects, search))
     return connection.execute(query, {"now": now}).scalar_one()
 
 
