@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import socket as sockets
+import threading
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from stallwatch_server.access import sign_in
 from stallwatch_server.access.gate import Gate
 from stallwatch_server.access.projects import check_project
 from stallwatch_server.access.throttle import Throttle
+from stallwatch_server.alerts import editor
 from stallwatch_server.alerts.dispatcher import Dispatcher
 from stallwatch_server.api import (
     actions,
@@ -35,6 +37,7 @@ from stallwatch_server.api import (
     runs,
     traces,
     ui,
+    undelivered,
 )
 from stallwatch_server.api.replies import problem
 from stallwatch_server.diagnosis import rounds
@@ -73,9 +76,11 @@ def create_app(settings: Settings, database: Database, public_url: str, url: str
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        services.tasks += _start_tasks(services, public_url)
+        stopping = threading.Event()  # nobody then waits long for Slack
+        services.tasks += _start_tasks(services, stopping, public_url)
         coalescing = asyncio.create_task(coalesce_reads(services))
         yield
+        stopping.set()
         coalescing.cancel()
         for task in services.tasks:
             await asyncio.to_thread(task.stop)
@@ -105,7 +110,7 @@ def create_app(settings: Settings, database: Database, public_url: str, url: str
     app.add_middleware(Gate, services=services)
     app.include_router(health.router)
     public = (socket, metrics, runs, hours, housekeeping, export, export_logged, traces)
-    for module in (*public, actions, reference, sign_in, ui):
+    for module in (*public, actions, undelivered, reference, sign_in, ui):
         app.include_router(module.router, responses=_NO_TOKEN)
     return app
 
@@ -123,10 +128,13 @@ async def _database_is_down(peer: Request | WebSocket, error: Exception) -> Any:
     return JSONResponse({"detail": str(reason)}, 503)
 
 
-def _start_tasks(services: Services, public_url: str) -> list[PeriodicTask]:
+def _start_tasks(
+    services: Services, stopping: threading.Event, public_url: str
+) -> list[PeriodicTask]:
     settings, database, writer = services.settings, services.database, services.writer
     presence = services.presence
-    dispatcher = Dispatcher(database, writer, settings.routes, public_url)
+    dispatcher = Dispatcher(database, writer, settings.routes, public_url, stopping=stopping)
+    threads = editor.Editor(database, writer, settings.routes, public_url, stopping=stopping)
     limits = retention.Limits(
         settings.keep_raw_days * _DAY_S,
         max(settings.keep_rollups_days, settings.keep_raw_days) * _DAY_S,
@@ -162,6 +170,11 @@ def _start_tasks(services: Services, public_url: str) -> list[PeriodicTask]:
             "purge", PURGE_INTERVAL_S, lambda: presence.is_mine("purge") and purge.remove_slice()
         ),
         PeriodicTask("alert routing", ALERT_INTERVAL_S, dispatcher.route_new),
+        PeriodicTask(
+            "slack threads",
+            editor.INTERVAL_S,
+            lambda: threads.edit_one() if presence.is_mine("slack threads") else None,
+        ),
         # A thread each, so that a slow destination delays no other.
         *(
             PeriodicTask(

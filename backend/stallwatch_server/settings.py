@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -11,6 +12,7 @@ from pydantic import (
     Field,
     HttpUrl,
     SecretStr,
+    StringConstraints,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -22,6 +24,7 @@ from stallwatch._core.findings import SEVERITIES, Severity
 from stallwatch_server.diagnosis.thresholds import Thresholds
 
 DEFAULT_PORT = 7878
+SLACK_API_URL = "https://slack.com/api"
 
 
 def _check_url(url: SecretStr) -> SecretStr:
@@ -32,7 +35,15 @@ def _check_url(url: SecretStr) -> SecretStr:
     return SecretStr(url.get_secret_value().strip())
 
 
+def _check_token(token: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", bare := token.get_secret_value().strip()) or "://" in bare:
+        raise ValueError("expected a Slack bot token, such as xoxb-...")
+    return SecretStr(bare)
+
+
 SecretUrl = Annotated[SecretStr, AfterValidator(_check_url)]
+SlackToken = Annotated[SecretStr, AfterValidator(_check_token)]
+SlackChannel = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 class Route(BaseModel):
@@ -42,6 +53,9 @@ class Route(BaseModel):
 
     name: str = Field(pattern=r"^[\w#][\w .#-]{0,59}$")
     slack: SecretUrl | None = None
+    slack_bot_token: SlackToken | None = None
+    channel: SlackChannel | None = None
+    slack_api_url: SecretUrl | None = None  # None leaves it to the setting
     webhook: SecretUrl | None = None
     secret: SecretStr | None = Field(default=None, min_length=1)
     projects: frozenset[str] | None = None  # None for all
@@ -50,17 +64,22 @@ class Route(BaseModel):
 
     @model_validator(mode="after")
     def _check_kind(self) -> Route:
-        if (self.slack is None) == (self.webhook is None):
-            raise ValueError('a route needs either "slack" or "webhook"')
+        if sum(kind is not None for kind in (self.slack, self.slack_bot_token, self.webhook)) != 1:
+            raise ValueError('a route needs either "slack", "slack_bot_token" or "webhook"')
+        if (self.slack_bot_token is None) != (self.channel is None):
+            raise ValueError('"slack_bot_token" and "channel" go together')
         if (self.webhook is None) != (self.secret is None):
             raise ValueError('"webhook" and "secret", which signs its messages, go together')
         return self
 
     @property
     def url(self) -> str:
-        url = self.slack or self.webhook
-        assert url is not None
-        return url.get_secret_value()
+        url = self.slack or self.webhook or self.slack_api_url
+        return url.get_secret_value() if url else SLACK_API_URL
+
+    @property
+    def is_slack(self) -> bool:
+        return self.webhook is None
 
     def wants(self, project: str, severity: Severity, is_end: bool = False) -> bool:
         grave_enough = SEVERITIES.index(severity) >= SEVERITIES.index(self.severity)
@@ -77,6 +96,9 @@ class Settings(BaseSettings, Thresholds):
     public_url: str | None = None
     auth: bool = False
     slack_webhook: SecretUrl | None = None
+    slack_bot_token: SlackToken | None = None
+    slack_channel: SlackChannel | None = Field(None, validate_default=True)
+    slack_api_url: SecretUrl | None = None
     webhook_secret: SecretStr | None = None
     webhook: SecretUrl | None = None
     alert_routes: list[Route] = []
@@ -99,6 +121,13 @@ class Settings(BaseSettings, Thresholds):
     def _check_public_url(cls, url: str | None) -> str | None:
         return parse_server(url) if url else None
 
+    @field_validator("slack_channel")
+    @classmethod
+    def _check_bot(cls, channel: str | None, info: ValidationInfo) -> str | None:
+        if (channel is None) != (info.data.get("slack_bot_token") is None):
+            raise ValueError(f"set both this and {PREFIX}SLACK_BOT_TOKEN, or neither")
+        return channel
+
     @field_validator("webhook")
     @classmethod
     def _check_signed(cls, url: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
@@ -109,7 +138,7 @@ class Settings(BaseSettings, Thresholds):
     @field_validator("alert_routes")
     @classmethod
     def _check_names(cls, routes: list[Route], info: ValidationInfo) -> list[Route]:
-        short = {"slack": "slack_webhook", "webhook": "webhook"}
+        short = {"slack": "slack_webhook", "slack-bot": "slack_bot_token", "webhook": "webhook"}
         names = [name for name, field in short.items() if info.data.get(field)]
         for route in routes:
             if route.name in names:
@@ -126,7 +155,16 @@ class Settings(BaseSettings, Thresholds):
         routes = list(self.alert_routes)
         if self.slack_webhook is not None:
             routes.append(Route(name="slack", slack=self.slack_webhook))
+        if (token := self.slack_bot_token) is not None:
+            routes.append(
+                Route(name="slack-bot", slack_bot_token=token, channel=self.slack_channel)
+            )
         if self.webhook is not None:
             routes.append(Route(name="webhook", webhook=self.webhook, secret=self.webhook_secret))
-        default = {"at_end": self.alert_at_end}
-        return [r.model_copy(update=default) if r.at_end is None else r for r in routes]
+        defaults = {"at_end": self.alert_at_end, "slack_api_url": self.slack_api_url}
+        return [
+            route.model_copy(
+                update=defaults | route.model_dump(include=set(defaults), exclude_none=True)
+            )
+            for route in routes
+        ]

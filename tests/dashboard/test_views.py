@@ -47,7 +47,6 @@ def test_runs_lists_trouble_first_and_keeps_its_filters_in_the_url(site, page):
     page.wait_for_url("**search=ANA**")
     page.reload()
     expect(page.locator(".run-name")).to_have_text(["large"])
-    page.get_by_text(re.compile("could not be delivered")).click()
     expect(page.locator("#failed-alerts")).to_contain_text("404")
 
 

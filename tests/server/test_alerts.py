@@ -7,7 +7,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from stallwatch._core import wire
 from stallwatch._core.findings import Finding, Location, Suspect
-from stallwatch_server.alerts import dispatcher
+from stallwatch_server.alerts import batching, dispatcher
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.settings import Route, Settings
@@ -77,7 +77,7 @@ def test_users_text_mentions_nobody_and_fits(post):
     text = {"title": loud, "advice": loud, "location": Location(loud, 1, loud, loud)}
     for count in (1, 30):
         for _ in range(count):
-            post.tell(run_id="loud", suspects=[Suspect(0, host=loud)], **text)
+            post.tell(run_id="loud", kind="crash", suspects=[Suspect(0, host=loud)], **text)
         post.wait(1)
     assert len(slack.messages) == 2
     for message in slack.messages:
@@ -114,19 +114,22 @@ def test_the_manuals_check_accepts_the_signature_and_no_other(post):
     assert hook.messages[0]["finding"]["suspects"][0]["host"] == "node"
 
 
-def test_a_storm_is_folded_and_the_worst_comes_first(post):
+def test_a_flood_of_warnings_is_folded_and_holds_up_nothing_grave(post):
     slack = post.slack()
     for _ in range(20):
-        post.tell(severity="warning")
+        post.tell(kind="slowdown", severity="warning")
         post.wait(1)
-    assert len(slack.messages) == dispatcher.STORM_ALERTS
-    post.tell(title="The worst")
-    post.wait(dispatcher.STORM_INTERVAL_S)
-    digest = slack.messages[-1]["text"].splitlines()
-    assert (digest[0], len(digest)) == ("*11 alerts from 1 run*", 12)
-    assert "The worst" in digest[1]
-    post.wait(2 * dispatcher.STORM_WINDOW_S)
-    post.tell()
+    assert len(slack.messages) == dispatcher.BUSY_MESSAGES
+    post.tell(kind="crash", title="The worst")
+    post.wait(0, batching.BUSY_WAIT_S, 1)
+    worst, *digests = (message["text"].splitlines() for message in slack.messages[-3:])
+    assert (worst[0].endswith("The worst"), worst[1]) == (True, "*Fix:* Look at it.")
+    assert [(digest[0], len(digest)) for digest in digests] == [
+        ("*8 alerts from 1 run*", 9),
+        ("*2 alerts from 1 run*", 3),
+    ]
+    post.wait(2 * dispatcher.BUSY_WINDOW_S)
+    post.tell(kind="slowdown", severity="warning")
     post.wait(0)
     assert "*Fix:*" in slack.messages[-1]["text"]
 
@@ -163,7 +166,7 @@ def test_failures_are_shown_without_their_urls(post, caplog):
     echo.failures.append((404, "Cannot POST /services/secret", {}))
     post.routes.append(Route(name="down", slack=f"http://127.0.0.1:{free_port()}/secret"))
     post.tell()
-    post.wait(0, 10, alerts.GIVE_UP_S)
+    post.wait(0, 10)
     assert (archived.tries, echo.tries) == (1, 1)
     assert sorted(post.failures()) == [
         ("archived", "HTTP 410 channel_is_archived"),
@@ -174,7 +177,7 @@ def test_failures_are_shown_without_their_urls(post, caplog):
     assert "archived" in caplog.text
     assert "secret" not in caplog.text
     post.tell()
-    post.wait(0, 2 * 86_400)
+    post.wait(1, 1, 2 * 86_400)
     assert {name for name, _ in post.failures()} == {"down"}
 
 
@@ -182,7 +185,7 @@ def test_each_alert_is_sent_by_one_server_and_a_dead_ones_claim_runs_out(post, c
     hook = post.webhook()
     told = [post.tell() for _ in range(8)]
     post.dispatcher.route_new()
-    assert post.store.write(alerts.claim, "hook", post.now, dispatcher.CLAIM_S)
+    assert post.store.write(alerts.claim, "hook", [], post.now, dispatcher.CLAIM_S)
     post.wait(dispatcher.CLAIM_S - 1)
     assert not hook.tries
     post.now += 1
@@ -229,18 +232,21 @@ def test_a_waiting_alert_survives_a_kill_and_a_failed_one_reaches_the_dashboard(
     store = cleanup(Store(f"sqlite:///{server.home}/stallwatch.db"))
     with agent(server, hello("stuck")) as stuck:
         stuck.ask(wire.Batch(100, 1, status=STUCK))
-        [failure] = wait_for(lambda: server.get("/api/ui/alerts/failed")["alerts"])
-    wait_for(lambda: slack.tries and store.read(alerts.failures_in_a_row, "slack"))
+        [failure] = wait_for(
+            lambda: [
+                a for a in server.get("/api/ui/alerts/failed")["alerts"] if a["state"] == "failed"
+            ]
+        )
+    wait_for(lambda: store.read(alerts.destination_named, "slack").failures)
     server.kill()
-    store.write(alerts.release, "slack", 0, 0)  # skips the back-off, or a claim's 40 s
+    store.write(alerts.release, "slack", 0, alerts.Destination())  # skips a claim's 40 s
     slack.failures.clear()
     server.start()
     [finding] = server.alarms("stuck")
     assert finding["id"] in wait_for(lambda: slack.messages)[0]["text"]
-    assert failure == {
+    assert failure == failure | {
         "run_id": "stuck",
         "finding_id": finding["id"],
-        "title": failure["title"],
         "destination": "old channel",
         "error": "HTTP 404 no_service",
     }

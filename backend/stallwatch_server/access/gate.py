@@ -21,8 +21,10 @@ from stallwatch_server.store.team.tokens import Token
 
 OPEN_PATHS = ("/healthz", "/sign-in", "/sign-out")
 VIEWERS_POSTS = ("/api/ui/explain",)  # they change no run
-# Their routes take ``Triager``, which keeps a viewer to their own runs.
-OWNERS_POSTS = re.compile(r"/api/ui/(runs/[^/]+/mute|findings/[^/]+/(acknowledge|mute))")
+# Their routes keep a viewer to their own runs, most of them by taking ``Triager``.
+OWNERS_POSTS = re.compile(
+    r"/api/ui/(runs/[^/]+/mute|findings/[^/]+/(acknowledge|mute)|alerts/(retry|dismiss))"
+)
 RECHECK_INTERVAL_S = 1.0
 _POLICY_VIOLATION = 1008
 _HEADERS = [(b"x-content-type-options", b"nosniff"), (b"referrer-policy", b"same-origin")]

@@ -11,12 +11,12 @@ from pydantic import Field
 
 from stallwatch._core.wire import MAX_WORLD_SIZE
 from stallwatch_server import clock
-from stallwatch_server.access import Triager, Viewer
+from stallwatch_server.access import Triager
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
 from stallwatch_server.api.replies import Reply
 from stallwatch_server.services import Server, Services
 from stallwatch_server.snapshot import Question
-from stallwatch_server.store.records import alerts, findings, requests, runs, telling
+from stallwatch_server.store.records import findings, requests, runs, telling
 
 _Rank = Annotated[int, Field(ge=0, lt=MAX_WORLD_SIZE)]
 
@@ -31,10 +31,6 @@ class Switch(Reply):
 class StackRequest(Reply):
     request_id: str
     requested_at: float
-
-
-class FailedAlerts(Reply):
-    alerts: list[alerts.Failure]
 
 
 def _run_key(server: Services, run_id: str) -> int:
@@ -84,12 +80,6 @@ def request_stacks(
     question, now = Question("stacks", rank), clock.now()
     made = server.writer.submit(lambda c: requests.make(c, run.key, attempt, question, now))
     return StackRequest(request_id=made.result(), requested_at=now)
-
-
-@_dashboard.get("/alerts/failed")
-def failed_alerts(server: Server, viewer: Viewer) -> FailedAlerts:
-    with server.database.read() as connection:
-        return FailedAlerts(alerts=alerts.failures(connection, viewer.projects, clock.now()))
 
 
 router.include_router(_dashboard)

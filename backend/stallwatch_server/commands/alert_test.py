@@ -9,6 +9,8 @@ from stallwatch._cli.support import CommandError, local_server
 from stallwatch._core.addresses import PREFIX
 from stallwatch._core.findings import Finding, Location, Suspect
 from stallwatch_server import links
+from stallwatch_server.alerts import slack, webhook
+from stallwatch_server.alerts.exchange import Patience
 from stallwatch_server.alerts.sending import send
 from stallwatch_server.commands.configuration import read_settings
 from stallwatch_server.store.records.alerts import Alert
@@ -24,8 +26,8 @@ def main(arguments: argparse.Namespace) -> int:
     routes = [route for route in settings.routes if arguments.route in (None, route.name)]
     if not settings.routes:
         raise CommandError(
-            f"no destination is set; set {PREFIX}SLACK_WEBHOOK, {PREFIX}WEBHOOK or "
-            f"{PREFIX}ALERT_ROUTES as for the server"
+            f"no destination is set; set {PREFIX}SLACK_WEBHOOK, {PREFIX}SLACK_BOT_TOKEN, "
+            f"{PREFIX}WEBHOOK or {PREFIX}ALERT_ROUTES as for the server"
         )
     if not routes:
         names = ", ".join(route.name for route in settings.routes)
@@ -33,9 +35,16 @@ def main(arguments: argparse.Namespace) -> int:
     server_url = local_server.public_url(links.public_url(settings, settings.port))
     failures = 0
     for route in routes:
-        error = send(route, [_sample(time.time())], server_url, time.time()).error
-        print(f"{route.name}: {'sent' if error is None else f'not sent: {error}'}")
-        failures += error is not None
+        sample = _sample(time.time())
+        content = (
+            slack.message([sample], server_url)
+            if route.is_slack
+            else webhook.message(sample, server_url)
+        )
+        outcome = send(route, content, time.time(), Patience())
+        has_left = outcome.state in ("sent", "unconfirmed")
+        print(f"{route.name}: {'' if has_left else 'not sent: '}{outcome.error or 'sent'}")
+        failures += outcome.error is not None
     return 1 if failures else 0
 
 

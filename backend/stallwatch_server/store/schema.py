@@ -315,6 +315,10 @@ alerts = sa.Table(
     sa.Column("error", sa.Text),
     sa.Column("server", sa.Text),
     sa.Column("detail", sa.Text),  # of what is wrong with that server
+    sa.Column("requeued_at", sa.Double),  # after it had failed
+    sa.Column("thread", sa.Text, index=True),  # in Slack: the channel's id, a space and the `ts`
+    sa.Column("shown", sa.Text),  # if it began that thread, a digest of what its message says
+    sa.Column("shown_at", sa.Double),
     sa.Index(None, "state", "destination", "tried_at"),
     sqlite_autoincrement=True,
 )
@@ -323,9 +327,10 @@ destinations = sa.Table(
     "destinations",
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
-    # No server sends before this: another is sending, or the receiver needs a rest.
-    sa.Column("free_at", sa.Double, nullable=False),
+    sa.Column("free_at", sa.Double, nullable=False),  # the receiver needs a rest until then
     _count("failures"),  # in a row
+    sa.Column("claimed_until", sa.Double),  # by the server that is sending
+    sa.Column("error", sa.Text),  # of the latest try
 )
 
 # The servers that share this database.

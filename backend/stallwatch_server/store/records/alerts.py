@@ -14,13 +14,15 @@ from stallwatch_server.store.database import upsert
 from stallwatch_server.store.records.endings import Ending
 from stallwatch_server.store.records.findings import finding_by_key
 from stallwatch_server.store.records.runs import Run, in_projects, run_by_key
-from stallwatch_server.store.schema import alerts, destinations, findings, runs
+from stallwatch_server.store.schema import alerts, destinations, runs
 
 NO_CONTACT, BACK_IN_CONTACT = "no_contact", "back_in_contact"
 BEHIND, CAUGHT_UP = "behind", "caught_up"
 ALL_CLEARS = ("resolved", "ended", BACK_IN_CONTACT, CAUGHT_UP)
+# An addressed alert is in one of these states, unless it is muted or dismissed, or is parked: an
+# all-clear whose alarm was not delivered. Unconfirmed is one that Slack took without an answer.
+OWED_OR_TOLD = ("waiting", "failed", "unconfirmed", "sent")
 GIVE_UP_S = 6 * 3600.0
-_SHOW_FAILURES_S = 86_400.0
 MAX_AT_ONCE = 500
 
 
@@ -58,12 +60,9 @@ class Alert:
 
 
 @dataclass(frozen=True)
-class Failure:
-    run_id: str
-    finding_id: str | None
-    title: str
-    destination: str
-    error: str
+class Destination:
+    failures: int = 0  # tries in a row that are worth repeating
+    error: str | None = None  # of the latest try
 
 
 def load(connection: sa.Connection, limit: int, *where: sa.ColumnElement[bool]) -> list[Alert]:
@@ -78,6 +77,10 @@ def load(connection: sa.Connection, limit: int, *where: sa.ColumnElement[bool]) 
     return loaded
 
 
+def by_keys(connection: sa.Connection, keys: Sequence[int]) -> list[Alert]:
+    return load(connection, len(keys), alerts.c.key.in_(keys))
+
+
 def _blank_run(row: sa.Row[Any]) -> Run:
     """Webhook receivers expect every message to have a run."""
     name = f"Stallwatch on {row.server}"
@@ -85,83 +88,80 @@ def _blank_run(row: sa.Row[Any]) -> Run:
 
 
 def overdue(now: float) -> sa.ColumnElement[bool]:
-    return (alerts.c.state == "waiting") & (alerts.c.created_at < now - GIVE_UP_S)
+    since = sa.func.coalesce(alerts.c.requeued_at, alerts.c.created_at)
+    return (alerts.c.state == "waiting") & (since < now - GIVE_UP_S)
 
 
-def _waiting_for(destination: str) -> sa.ColumnElement[bool]:
+def same_matter(other: sa.FromClause) -> sa.ColumnElement[bool]:
+    """Whether ``other``, an alias of the alerts, is about the same incident to the same route."""
+    return sa.and_(
+        (other.c.run_key == alerts.c.run_key)
+        | (other.c.run_key.is_(None) & (other.c.server == alerts.c.server)),
+        other.c.finding_key.is_not_distinct_from(alerts.c.finding_key),
+        other.c.destination == alerts.c.destination,
+        other.c.event.not_in(ENDED),
+        alerts.c.event.not_in(ENDED),
+    )
+
+
+def waiting_for(destination: str) -> sa.ColumnElement[bool]:
     return (alerts.c.state == "waiting") & (alerts.c.destination == destination)
 
 
 def is_due(connection: sa.Connection, destination: str, now: float) -> bool:
-    busy = sa.exists().where(destinations.c.name == destination, destinations.c.free_at > now)
-    query = sa.select(sa.exists().where(_waiting_for(destination)) & ~busy)
+    busy = sa.exists().where(
+        destinations.c.name == destination,
+        (destinations.c.free_at > now) | (destinations.c.claimed_until > now),
+    )
+    query = sa.select(sa.exists().where(waiting_for(destination)) & ~busy)
     return bool(connection.execute(query).scalar())
 
 
-def claim(connection: sa.Connection, destination: str, now: float, for_s: float) -> list[Alert]:
-    """What waits, oldest first. No other server sends there until ``release``, or for ``for_s``."""
-    if not is_due(connection, destination, now):
-        return []
-    waiting = load(connection, MAX_AT_ONCE, _waiting_for(destination))
-    record(connection, [alert for alert in waiting if alert.is_muted], "muted", None, now)
-    if waiting := [alert for alert in waiting if not alert.is_muted]:
-        until = {"free_at": now + for_s}
-        insert = upsert(connection, destinations).values(name=destination, **until)
-        connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=until))
-    return waiting
+def claim(
+    connection: sa.Connection, destination: str, keys: Sequence[int], now: float, for_s: float
+) -> bool:
+    """Whether these still wait. No other server then sends there until ``release`` or ``for_s``."""
+    count = sa.select(sa.func.count()).where(waiting_for(destination), alerts.c.key.in_(keys))
+    if not is_due(connection, destination, now) or connection.scalar(count) < len(keys):
+        return False
+    until = {"claimed_until": now + for_s}
+    insert = upsert(connection, destinations).values(name=destination, free_at=now, **until)
+    connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=until))
+    return True
 
 
 def record(
-    connection: sa.Connection, tried: Sequence[Alert], state: str, error: str | None, now: float
+    connection: sa.Connection, keys: Sequence[int], state: str, error: str | None, now: float
 ) -> None:
-    own = alerts.update().where(alerts.c.key.in_([alert.key for alert in tried]))
+    own = alerts.update().where(alerts.c.key.in_(keys))
+    if state not in ("sent", "unconfirmed"):  # someone may have dismissed it during the try
+        own = own.where(alerts.c.state != "dismissed")
     connection.execute(own.values(state=state, error=error, tried_at=now))
 
 
-def failures_in_a_row(connection: sa.Connection, destination: str) -> int:
-    query = sa.select(destinations.c.failures).where(destinations.c.name == destination)
-    return int(connection.execute(query).scalar_one())
+def destination_named(connection: sa.Connection, name: str) -> Destination:
+    query = sa.select(destinations.c.failures, destinations.c.error).filter_by(name=name)
+    return Destination(*connection.execute(query).first() or ())
 
 
-def release(connection: sa.Connection, destination: str, free_at: float, failures: int) -> None:
-    own = destinations.update().where(destinations.c.name == destination)
-    connection.execute(own.values(free_at=free_at, failures=failures))
+def release(connection: sa.Connection, name: str, free_at: float, health: Destination) -> None:
+    own = destinations.update().filter_by(name=name)
+    connection.execute(own.values(free_at=free_at, claimed_until=None, **vars(health)))
 
 
-def sent_since(connection: sa.Connection, destination: str, since: float) -> int:
-    query = sa.select(sa.func.count()).where(
+def messages_since(connection: sa.Connection, destination: str, since: float) -> int:
+    query = sa.select(sa.func.count(alerts.c.tried_at.distinct())).where(
         alerts.c.state == "sent", alerts.c.destination == destination, alerts.c.tried_at > since
     )
     return connection.execute(query).scalar_one()
 
 
+def has_runs(connection: sa.Connection, count: int, heard_since: float) -> bool:
+    """Whether at least so many are watched, or were heard of late."""
+    recent = sa.select(runs.c.key).where(runs.c.watched | (runs.c.heard_at > heard_since))
+    return connection.scalar(recent.offset(count - 1).limit(1)) is not None
+
+
 def count_by_state(connection: sa.Connection, projects: Collection[str] | None) -> dict[str, int]:
     query = sa.select(alerts.c.state, sa.func.count()).join(runs).where(in_projects(projects))
     return dict(connection.execute(query.group_by(alerts.c.state)).all())
-
-
-def failures(
-    connection: sa.Connection, projects: Collection[str] | None, now: float
-) -> list[Failure]:
-    """Those of the last day, and older ones whose destination has taken nothing since."""
-    later = alerts.alias()
-    recovered = sa.exists().where(
-        later.c.state == "sent",
-        later.c.destination == alerts.c.destination,
-        later.c.tried_at > alerts.c.tried_at,
-    )
-    of_run = sa.case(
-        (alerts.c.event.in_(ENDED), "The run ended"), else_="The run was out of contact"
-    )
-    title = sa.func.coalesce(findings.c.title, of_run)
-    query = sa.select(runs.c.id, findings.c.id, title, alerts.c.destination, alerts.c.error)
-    query = query.select_from(
-        alerts.join(runs).outerjoin(findings, findings.c.key == alerts.c.finding_key)
-    ).where(
-        alerts.c.state == "failed",
-        in_projects(projects),
-        (alerts.c.tried_at > now - _SHOW_FAILURES_S) | ~recovered,
-    )
-    return [
-        Failure(*row) for row in connection.execute(query.order_by(alerts.c.key.desc()).limit(50))
-    ]

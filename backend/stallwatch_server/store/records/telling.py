@@ -15,6 +15,7 @@ from stallwatch_server.store.records.alerts import (
     BACK_IN_CONTACT,
     GIVE_UP_S,
     MAX_AT_ONCE,
+    OWED_OR_TOLD,
     Alert,
     load,
     overdue,
@@ -143,5 +144,5 @@ def _told(
     return {
         name
         for name, row in latest.items()
-        if row.event not in ALL_CLEARS and row.state in ("waiting", "sent")
+        if row.event not in ALL_CLEARS and row.state in OWED_OR_TOLD
     }
