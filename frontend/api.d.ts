@@ -12,8 +12,6 @@ export type Reply =
   | Difference
   | Explanation
   | Facts
-  | FailedAlerts
-  | Failure
   | Finding
   | Fleet
   | FleetGpu
@@ -270,16 +268,6 @@ export interface Facts {
   variables: {
     [k: string]: string;
   };
-}
-export interface FailedAlerts {
-  alerts: Failure[];
-}
-export interface Failure {
-  run_id: string;
-  finding_id: string | null;
-  title: string;
-  destination: string;
-  error: string;
 }
 export interface Fleet {
   now: number;

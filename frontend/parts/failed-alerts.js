@@ -37,7 +37,8 @@ function buttons(alerts, routes, act, suffix = "") {
 function row(alert, routes, act) {
   const { run_id, finding_id, title, destination } = alert;
   const run = run_id && [el("a", { href: `runs/${run_id}` }, alert.run_name), ": "];
-  const about = run_id && finding_id ? el("a", { href: findingPath(run_id, finding_id) }, title) : title;
+  const about =
+    run_id && finding_id ? el("a", { href: findingPath(run_id, finding_id) }, title) : title;
   const note = alert.is_all_clear ? " (its closing message)" : alert.is_over && " (over by now)";
   const outlook = routes.includes(destination)
     ? OUTLOOKS[alert.state]
@@ -56,7 +57,12 @@ function notice({ alerts, routes, is_cut }, act, problem) {
   const count = `${is_cut ? "At least " : ""}${counted(alerts.length, "alert")}`;
   const isSure = alerts.some((alert) => alert.state !== "unconfirmed");
   const heading = `${count} ${isSure ? "could not be delivered" : "may not have arrived"}`;
-  const list = (/** @type {Failure[]} */ some) => el("ul", {}, some.map((alert) => row(alert, routes, act)));
+  const list = (/** @type {Failure[]} */ some) =>
+    el(
+      "ul",
+      {},
+      some.map((alert) => row(alert, routes, act)),
+    );
   const rest = alerts.slice(SHOWN_ROWS);
   return el(
     "section.notice",
