@@ -12,11 +12,12 @@ from fastapi.routing import iter_route_contexts
 from stallwatch._core import wire
 from stallwatch._core.columns import Column
 from stallwatch._core.findings import Cause, Kind
-from stallwatch_server.api import actions, hours, traces, ui
+from stallwatch_server.api import actions, hours, traces, ui, undelivered
 
 # OpenAPI knows neither hidden routes nor websockets, so each reply gets a plain route here.
 shown = APIRouter()
-routes = [*ui.router.routes, *actions.router.routes, *traces.router.routes, *hours.router.routes]
+modules = (ui, actions, undelivered, traces, hours)
+routes = [route for module in modules for route in module.router.routes]
 for at, route in enumerate(iter_route_contexts(routes)):
     reply = inspect.signature(route.original_route.endpoint, eval_str=True).return_annotation
     if not (inspect.isclass(reply) and issubclass(reply, Response)):

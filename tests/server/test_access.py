@@ -91,6 +91,7 @@ def test_every_route_is_guarded(team):
         assert team.ask(*route, ingest)[0] == (101 if route == INGEST else 403), route
         only_reads = route[0] in ("GET", "HEAD", "WEBSOCKET") and route != INGEST
         allowed = only_reads or route[1] in ("/sign-out", "/api/ui/explain")
+        allowed |= route[1].startswith("/api/ui/alerts/")  # they check each alert's owner
         assert (team.ask(*route, viewer)[0] not in (401, 403)) == allowed, route
     assert team.http.get("/healthz").status_code == team.http.get("/sign-in").status_code == 200
     assert team.http.get("/api/v1/runs", params={"token": team.admin}).status_code == 401

@@ -80,7 +80,7 @@ def test_a_closing_follows_its_opening_however_late_that_is_retried(post):
     slack.failures += [500] * 2
     post.tell("resolved", id=post.tell())
     post.wait(0, 1, alerts.GIVE_UP_S)
-    assert [failure.state for failure in listed(post)] == ["failed", "failed"]
+    assert [failure.state for failure in listed(post)] == ["failed"]
     retry(post)
     slack.failures.append(ARCHIVED)
     post.wait(1, 1, 1)
