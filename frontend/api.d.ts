@@ -7,11 +7,14 @@ export type Reply =
   | Band
   | Bar
   | Chart
+  | ChosenAlerts
   | ComparedRun
   | Comparison
   | Difference
   | Explanation
   | Facts
+  | FailedAlerts
+  | Failure
   | Finding
   | Fleet
   | FleetGpu
@@ -145,6 +148,9 @@ export interface Chart {
   unit: string;
   limit: string | null;
 }
+export interface ChosenAlerts {
+  keys: number[];
+}
 export interface ComparedRun {
   run: Run;
   attempt: number | null;
@@ -268,6 +274,24 @@ export interface Facts {
   variables: {
     [k: string]: string;
   };
+}
+export interface FailedAlerts {
+  alerts: Failure[];
+  is_cut: boolean;
+  routes: string[];
+}
+export interface Failure {
+  key: number;
+  run_id: string | null;
+  run_name: string | null;
+  owner: string | null;
+  finding_id: string | null;
+  title: string;
+  is_all_clear: boolean;
+  is_over: boolean;
+  destination: string;
+  state: "waiting" | "failed" | "unconfirmed";
+  error: string;
 }
 export interface Fleet {
   now: number;
