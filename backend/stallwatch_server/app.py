@@ -42,6 +42,7 @@ from stallwatch_server.api import (
 from stallwatch_server.api.replies import problem
 from stallwatch_server.diagnosis import rounds
 from stallwatch_server.diagnosis.judge import Judge
+from stallwatch_server.gpus import survey
 from stallwatch_server.hours import bookkeeper
 from stallwatch_server.ingest import socket
 from stallwatch_server.ingest.coalescing import coalesce_reads
@@ -149,7 +150,8 @@ def _start_tasks(
             return False
         return writer.submit(lambda c: retention.trim(c, limits, clock.now())).result()
 
-    purge = Purge(database, writer)
+    surveyor = survey.Surveyor(database, writer)
+    purge = Purge(database, writer, surveyor.salvage)
     books = bookkeeper.Bookkeeper(database, writer)
 
     def count_hours() -> None:
@@ -165,6 +167,11 @@ def _start_tasks(
             lambda: presence.is_mine("rollups") and folder.fold_slice(),
         ),
         PeriodicTask("retention", RETENTION_INTERVAL_S, trim, first_after_s=1),
+        PeriodicTask(
+            "GPU survey",
+            survey.INTERVAL_S,
+            lambda: surveyor.survey_some() if presence.is_mine("gpus") else None,
+        ),
         PeriodicTask("hours", bookkeeper.INTERVAL_S, count_hours),
         PeriodicTask(
             "purge", PURGE_INTERVAL_S, lambda: presence.is_mine("purge") and purge.remove_slice()

@@ -17,7 +17,7 @@ from stallwatch._telemetry.poller import Poller
 
 telemetry.Poller = lambda: Poller(interval_s=0.1)
 rows = Rows()
-watcher = telemetry.Telemetry(rows, os.environ["TEST_RUN"])
+watcher = telemetry.Telemetry(rows, os.environ["TEST_RUN"], 0)
 
 
 def report():

@@ -376,6 +376,8 @@ class Gpu(_Message):
     lost: bool = False
     xids: list[Count] = []
     simulated: bool = False
+    xid_at_s: dict[Count, Seconds] = {}  # when each last came
+    lost_at_s: Seconds | None = None  # when it was last lost, even if it has answered since
 
 
 class Holder(_Message):

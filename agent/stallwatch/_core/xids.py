@@ -1,8 +1,10 @@
-"""The NVIDIA driver's error numbers that point to the hardware."""
+"""The NVIDIA driver's error numbers, and what they point to."""
 
 # Each has a fatal and a harmless form, and NVML gives only the number.
 NVLINK_5_XIDS = range(144, 151)
-# The worst first. Other Xids, such as 13, 31 and 43, are the program's faults.
+SURVIVABLE_XIDS = {63, 92, *NVLINK_5_XIDS}
+PROGRAM_XIDS = {13, 31, 43, 45, 68, 109}
+# The worst first.
 HARDWARE_XIDS = {
     79: "it fell off the bus",
     48: "a double-bit memory error",

@@ -110,7 +110,7 @@ class Monitor:
         # `stallwatch run` cannot tell whether Ray's other nodes reach the server.
         warn = ray_worker.is_first_to_say if self._is_ray_worker else prints
         self._link = Link(settings, self._hello, self._take_ack, warn=warn)
-        self._telemetry = Telemetry(self._rows, self._identity.run_id)
+        self._telemetry = Telemetry(self._rows, self._identity.run_id, self._origin)
         self._follow_steps()
         self._beat(start_thread("agent", self._run).native_id)
 
@@ -170,7 +170,7 @@ class Monitor:
         """For a launcher that goes on to train."""
         world = identity.world_id(1)
         self._identity = msgspec.structs.replace(self._identity, only_launches=False, world=world)
-        self._telemetry = Telemetry(self._rows, self._identity.run_id)
+        self._telemetry = Telemetry(self._rows, self._identity.run_id, self._origin)
         timeline.start()
         self._follow_steps()
 

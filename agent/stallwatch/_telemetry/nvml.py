@@ -44,18 +44,19 @@ class Device:
         self._instances: dict[str, Any] = {}  # MIG: UUID -> handle
         self._processes: dict[int, float | None] | None = None
         self._lost = False
-        self._xids: list[int] = []
+        self._lost_at_s: float | None = None
+        self._xid_at_s: dict[int, float] = {}
         self._events: Any = None
         self._activity: Activity | None = None
         self._reads = 0
 
-    def read(self) -> tuple[Gpu, Row]:
-        """What the GPU is, and a row of numbers."""
+    def read(self, at_s: float = 0.0) -> tuple[Gpu, Row]:
+        """What the GPU is, and a row of numbers. A new fault gets the time ``at_s``."""
         if not self.uuid:
             self._open()
-        self._lost = False
+        was_lost, self._lost = self._lost, False
         self._reads += 1
-        self._collect_xids()
+        self._collect_xids(at_s)
         total_mib, used_mib = self._memory_mib()
         load = self._ask("GetUtilizationRates", self._handle)
         row: Row = {"memory_used_mib": used_mib, "utilization_percent": load and load.gpu}
@@ -68,9 +69,12 @@ class Device:
         processes = self._process_mib()
         if not self._lost:  # a lost GPU keeps its last list, which says whose it was
             self._processes = processes
+        elif not was_lost or self._lost_at_s is None:
+            self._lost_at_s = at_s
         gpu = Gpu(self.uuid, self.index, self._name, total_mib, self._processes)
         gpu.mig_uuids = list(self._instances)
-        gpu.lost, gpu.xids = self._lost, list(self._xids)
+        gpu.lost, gpu.lost_at_s = self._lost, self._lost_at_s
+        gpu.xids, gpu.xid_at_s = list(self._xid_at_s), dict(self._xid_at_s)
         return gpu, row
 
     def _open(self) -> None:
@@ -115,7 +119,7 @@ class Device:
                 }
         return None
 
-    def _collect_xids(self) -> None:
+    def _collect_xids(self, at_s: float) -> None:
         try:
             # Every rank reads a GPU once, to learn what it is. Only its sampler needs to listen.
             if self._reads == 2:
@@ -125,8 +129,8 @@ class Device:
                 self._events = events
             for _ in range(0 if self._events is None else MAX_XIDS_AT_ONCE):
                 xid = pynvml.nvmlEventSetWait_v2(self._events, 0).eventData
-                if xid not in self._xids and xid < 2**32:
-                    self._xids.append(xid)
+                if xid < 2**32:
+                    self._xid_at_s[xid] = at_s
         except pynvml.NVMLError:
             return  # silence is a timeout
 

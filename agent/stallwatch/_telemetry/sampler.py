@@ -20,7 +20,8 @@ SILENT_AFTER_S = 10
 
 
 class GpuSampler:
-    def __init__(self, rows: Rows, claims: Claims, poller: Poller) -> None:
+    def __init__(self, rows: Rows, claims: Claims, poller: Poller, origin: float) -> None:
+        self._origin = origin
         self.driver_version: str | None = None
         self._rows, self._claims, self._poller = rows, claims, poller
         # All by index, and copied before use: several threads may write them.
@@ -85,7 +86,7 @@ class GpuSampler:
             return
         try:
             with self._asking(index):
-                gpu, row = device.read()
+                gpu, row = device.read(now - self._origin)
         except nvml.OutOfReachError:
             self._refused_at[index] = now
             return

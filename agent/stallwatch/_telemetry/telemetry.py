@@ -21,13 +21,14 @@ LAST_ROUND_S = 0.5
 
 
 class Telemetry:
-    def __init__(self, rows: Rows, run_id: str) -> None:
+    def __init__(self, rows: Rows, run_id: str, origin: float) -> None:
+        """``origin`` is when ``at_s`` was zero, on the monotonic clock."""
         self._claims = Claims(run_id)
         self._poller = Poller()
         self._run = RunFacts()
         self.allocator = AllocatorSampler(rows)
         self._host = HostSampler(rows, self._claims, clip(socket.gethostname()))
-        self._sampler = GpuSampler(rows, self._claims, self._poller)
+        self._sampler = GpuSampler(rows, self._claims, self._poller, origin)
         for task in (self._leave_marks, self._host.sample):
             self._poller.add(task)
         run = self._run

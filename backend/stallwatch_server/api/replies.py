@@ -11,6 +11,7 @@ from stallwatch._core import findings, wire
 from stallwatch._core.columns import Chart, Column
 from stallwatch._core.phases import Phase
 from stallwatch_server import clock
+from stallwatch_server.gpus import use
 from stallwatch_server.loss import Loss
 from stallwatch_server.run_states import RunState
 from stallwatch_server.store.records.restarts import Restart
@@ -259,19 +260,46 @@ class GpuFinding(Reply):
     run_name: str
 
 
+class GpuFault(Reply):
+    label: str
+    detail: str
+    weight: Tone
+    at: float
+    runs: list[RunName]  # that used the GPU then
+
+
+class GpuConcern(Reply):
+    weight: Tone
+    labels: list[str]
+    advice: str
+    latest_at: float
+
+
+class Signed(Reply):
+    at: float
+    by: str | None
+
+
 class FleetGpu(Gpu):
-    xids: list[int]
+    state: use.State
     seen_at: int
+    is_reported: bool
     users: list[GpuUser]
+    has_other_users: bool  # in projects that the viewer may not see
     readings: dict[Column, int]
+    faults: list[GpuFault]
     findings: list[GpuFinding]
-    finding_count: int
-    troubled_runs: int
-    doubted_runs: int
+    concern: GpuConcern | None
+    review: Signed | None
+
+
+class RetiredHost(Signed):
+    host: str
 
 
 class Fleet(Push):
     gpus: list[FleetGpu]
+    retired: list[RetiredHost]
 
 
 class Spread(Reply):

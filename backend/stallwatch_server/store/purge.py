@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -25,8 +25,9 @@ _Test = sa.ColumnElement[bool]
 
 
 class Purge:
-    def __init__(self, database: Database, writer: Writer) -> None:
-        self._database, self._writer = database, writer
+    def __init__(self, database: Database, writer: Writer, salvage: Callable[[int], object] = lambda key: None) -> None:
+        """``salvage`` gets each run's key while its rows are still there."""
+        self._database, self._writer, self._salvage = database, writer, salvage
         self._slices: Iterator[bool] | None = None
 
     def remove_slice(self) -> bool:
@@ -41,6 +42,7 @@ class Purge:
             deleted = sa.select(runs.c.key).where(runs.c.deleted_at.is_not(None))
             run_keys = connection.scalars(deleted).all()
         for run_key in run_keys:
+            self._salvage(run_key)
             # Children first, so that no removal cascades.
             for table, (link, is_own) in reversed(_rows_of(run_key).items()):
                 while keys := self._look_up(table, link, is_own):

@@ -288,6 +288,82 @@ hours = sa.Table(
     *(sa.Column(part, sa.Double, nullable=False) for part in PARTS),
 )
 
+# Each GPU as a project's runs last reported it.
+gpus = sa.Table(
+    "gpus",
+    metadata,
+    sa.Column("uuid", sa.Text, primary_key=True),
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("host", sa.Text, nullable=False),
+    sa.Column("index", sa.BigInteger, nullable=False),
+    sa.Column("name", sa.Text),
+    sa.Column("memory_total_mib", sa.Double),
+    _flag("lost"),
+    _flag("simulated"),
+    sa.Column("seen_at", sa.Double, nullable=False),
+)
+
+gpu_sightings = sa.Table(
+    "gpu_sightings",
+    metadata,
+    _parent("attempt_key", "attempts", primary_key=True),
+    sa.Column("uuid", sa.Text, primary_key=True),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("used_at", sa.Double, nullable=False),  # 0 if the attempt only reported it
+    sa.Index(None, "uuid", "project", "used_at"),
+)
+
+# These outlast their runs.
+gpu_faults = sa.Table(
+    "gpu_faults",
+    metadata,
+    sa.Column("uuid", sa.Text, primary_key=True),
+    sa.Column("kind", sa.Text, primary_key=True),
+    sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),  # an Xid or a count
+    sa.Column("source", sa.Text, primary_key=True),  # equal each time that it is read
+    sa.Column("at", sa.Double, nullable=False),
+    # Only of a run that used the GPU.
+    sa.Column("run_key", Key, sa.ForeignKey("runs.key", ondelete="SET NULL"), index=True),
+)
+
+gpu_findings = sa.Table(
+    "gpu_findings",
+    metadata,
+    _parent("finding_key", "findings", primary_key=True),
+    sa.Column("uuid", sa.Text, primary_key=True),
+    _flag("is_doubt"),  # it speaks against the GPU, and does not merely name it
+)
+
+# Somebody has dealt with a GPU's troubles up to the time `until`.
+gpu_reviews = sa.Table(
+    "gpu_reviews",
+    metadata,
+    sa.Column("uuid", sa.Text, primary_key=True),
+    sa.Column("until", sa.Double, nullable=False),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("by", sa.Text),
+)
+
+# A row counts only while none of the host's GPUs has been seen since.
+retired_hosts = sa.Table(
+    "retired_hosts",
+    metadata,
+    sa.Column("host", sa.Text, primary_key=True),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("by", sa.Text),
+)
+
+# How each run stood when its GPUs were last recorded.
+surveyed_runs = sa.Table(
+    "surveyed_runs",
+    metadata,
+    _parent("run_key", "runs", primary_key=True),
+    sa.Column("heard_at", sa.Double, nullable=False),
+    sa.Column("verdicts", sa.BigInteger, nullable=False),
+    sa.Column("surveyed_at", sa.Double, nullable=False),
+    sa.Column("attempts", sa.JSON, nullable=False),  # by key, a text that changes when each does
+)
+
 # How each run stood when its hours were counted.
 counted_runs = sa.Table(
     "counted_runs",

@@ -1,70 +1,147 @@
-"""Every GPU that runs have reported: who uses it now, and what it has been suspected of."""
+"""The GPUs page: who uses each GPU now, its history, and what an admin can do about it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Annotated
 
-from fastapi import APIRouter
-from msgspec.structs import asdict
+import sqlalchemy as sa
+from fastapi import APIRouter, HTTPException
+from pydantic import Field
 
 from stallwatch._core.columns import Column
-from stallwatch._core.findings import Cause
+from stallwatch._core.wire import MAX_NAME_CHARS
 from stallwatch_server import clock
-from stallwatch_server.access import Viewer
-from stallwatch_server.api.replies import Fleet, FleetGpu, GpuFinding, GpuUser
+from stallwatch_server.access import ServerAdmin, Viewer
+from stallwatch_server.api import replies
 from stallwatch_server.api.ui.push import pushed
+from stallwatch_server.gpus import health, use
 from stallwatch_server.services import Server
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.records import gpu_history
-from stallwatch_server.store.records.gpu_history import Alarm, GpuSighting
+from stallwatch_server.store.records.gpu_history import Card, Retirement, Review, RunLabel
 from stallwatch_server.store.records.gpus import LiveGpu, live_gpus
-from stallwatch_server.store.records.search import Projects
 
 router = APIRouter(prefix="/api/ui")
 
 READINGS: list[Column] = ["utilization_percent", "memory_used_mib", "temperature_c", "power_w"]
-CURRENT_S = 10
-_CARD_CAUSES: tuple[Cause, ...] = ("compute", "throttled", "gpu_lost", "ecc", "xid")
-MAX_FINDINGS_PER_GPU = 20
+
+_Name = Annotated[str, Field(max_length=MAX_NAME_CHARS, pattern=r"^[^\x00]*$")]
+_Projects = Collection[str] | None
+
+
+class GpuMark(replies.Reply):
+    uuid: _Name
+    # The latest trouble that the admin saw, so that one which came since is not passed over.
+    dealt_with_until: Annotated[float, Field(ge=0, le=1e11)] | None
+
+
+class HostMark(replies.Reply):
+    host: _Name
+    retired: bool
 
 
 @router.websocket("/live/gpus")
 @pushed
-def follow_gpus(server: Server, viewer: Viewer) -> Fleet:
+def follow_gpus(server: Server, viewer: Viewer) -> replies.Fleet:
     return _fleet(server.database, viewer.projects)
 
 
-def _fleet(database: Database, projects: Projects) -> Fleet:
-    latest: dict[str, GpuSighting] = {}
-    # An index names a card only within one run: cards get swapped and renumbered.
-    uuid_at: dict[tuple[int, str, int], str] = {}
-    live: dict[str, list[LiveGpu]] = defaultdict(list)
-    history: dict[str | None, list[Alarm]] = defaultdict(list)
+@router.post("/gpus/review", include_in_schema=False)
+def review_gpu(server: Server, admin: ServerAdmin, mark: GpuMark) -> GpuMark:
+    with server.database.read() as connection:
+        if not gpu_history.has_gpu(connection, "uuid", mark.uuid):
+            raise HTTPException(404, "no such GPU")
+    now, until = clock.now(), mark.dealt_with_until
+    review = None if until is None else Review(min(until, now), now, admin.name)
+    server.writer.submit(lambda c: gpu_history.set_review(c, mark.uuid, review)).result()
+    return mark
+
+
+@router.post("/hosts/retire", include_in_schema=False)
+def retire_host(server: Server, admin: ServerAdmin, mark: HostMark) -> HostMark:
+    now = clock.now()
+    with server.database.read() as connection:
+        if not gpu_history.has_gpu(connection, "host", mark.host):
+            raise HTTPException(404, "no such host")
+        reports = use.current(list(live_gpus(connection, None, READINGS)), now)
+    if not mark.retired:
+        server.writer.submit(lambda c: gpu_history.bring_back(c, mark.host)).result()
+    elif any(report.host == mark.host for report in reports):
+        raise HTTPException(409, "a job still reports from this host")
+    else:
+        retirement = Retirement(mark.host, now, admin.name)
+        server.writer.submit(lambda c: gpu_history.retire(c, retirement)).result()
+    return mark
+
+
+def _fleet(database: Database, projects: _Projects) -> replies.Fleet:
     with database.read() as connection:
-        for seen in gpu_history.gpu_sightings(connection, projects):
-            uuid_at[seen.run_key, seen.host, seen.gpu.index] = seen.gpu.uuid
-            latest.setdefault(seen.gpu.uuid, seen)
-        for report in live_gpus(connection, projects, READINGS):
-            live[report.gpu.uuid].append(report)
-        for alarm in gpu_history.recent_alarms(connection, projects):
-            for uuid in {uuid_at.get((alarm.run_key, s["host"], s["gpu"])) for s in alarm.suspects}:
-                history[uuid].append(alarm)
-    gpus = (_describe(seen, live[uuid], history[uuid]) for uuid, seen in latest.items())
-    return Fleet(gpus=sorted(gpus, key=lambda gpu: (gpu.host, gpu.index, gpu.uuid)))
+        known = _Known(connection, projects)
+        retired = gpu_history.retirements(connection)
+    gpus = sorted(
+        filter(None, map(known.describe, known.cards)),
+        key=lambda gpu: (gpu.host, gpu.index, -gpu.seen_at, gpu.uuid),
+    )
+    hosts = sorted({gpu.host for gpu in gpus} & retired.keys())
+    return replies.Fleet(
+        gpus=gpus, retired=[replies.RetiredHost.model_validate(retired[host]) for host in hosts]
+    )
 
 
-def _describe(seen: GpuSighting, live: list[LiveGpu], alarms: list[Alarm]) -> FleetGpu:
-    current = (report for report in live if clock.now() - report.read_at <= CURRENT_S)
-    # A bug in a script names a GPU too, and says nothing against it.
-    doubts = (a for a in alarms if a.kind == "hardware" or a.cause in _CARD_CAUSES)
-    return FleetGpu(
-        **asdict(seen.gpu),
-        host=seen.host,
-        seen_at=round(seen.seen_at),
-        users=[GpuUser.model_validate(report.user) for report in live if report.user],
-        readings={c: round(value) for report in current for c, value in report.readings.items()},
-        findings=[GpuFinding.model_validate(alarm) for alarm in alarms[:MAX_FINDINGS_PER_GPU]],
-        finding_count=len(alarms),
-        troubled_runs=len({alarm.run_id for alarm in alarms}),
-        doubted_runs=len({alarm.run_id for alarm in doubts}),
+class _Known:
+    """Every project's readings and faults describe a GPU. Only the viewer's runs are named."""
+
+    def __init__(self, connection: sa.Connection, projects: _Projects) -> None:
+        self._projects, self._now = projects, clock.now()
+        self.cards = gpu_history.cards(connection)
+        self._silent = gpu_history.silent_users(connection)
+        self._faults = gpu_history.faults(connection)
+        self._runs = gpu_history.runs_with_faults(connection, projects)
+        self._alarms = gpu_history.alarms(connection, projects)
+        self._reviews = gpu_history.reviews(connection)
+        self._live: dict[str, list[LiveGpu]] = defaultdict(list)
+        for report in live_gpus(connection, None, READINGS):
+            self._live[report.gpu.uuid].append(report)
+
+    def describe(self, uuid: str) -> replies.FleetGpu | None:
+        cards, events = self.cards[uuid], health.events_of(self._faults.get(uuid, ()))
+        # A GPU leaves with the last run that reported it, unless it has had a fault.
+        has_faults = any(event.advice for event in events) and not cards[0].simulated
+        own = [c for c in cards if self._sees(c.project) and (c.last_attempt_key or has_faults)]
+        if not own:
+            return None
+        card, alarms, review = own[0], self._alarms.get(uuid, []), self._reviews.get(uuid)
+        concern = health.concern_of(events, alarms, review.until if review else 0.0)
+        live = self._live.get(uuid, [])
+        was_lost = cards[0].lost and concern is not None and health.LOST in concern.labels
+        now_is = use.use_of(live, self._silent_on(cards), was_lost, self._now)
+        users = [replies.GpuUser.model_validate(r) for r in now_is.runs if self._sees(r.project)]
+        return replies.FleetGpu(
+            **card._asdict() | {"lost": now_is.state == "lost", "seen_at": round(cards[0].seen_at)},
+            index=card.gpu_index,
+            state=now_is.state,
+            is_reported=bool(use.current(live, self._now)),
+            users=users,
+            has_other_users=len(users) < len(now_is.runs),
+            readings={column: round(value) for column, value in now_is.readings.items()},
+            faults=[_fault(event, self._runs) for event in events],
+            findings=[replies.GpuFinding.model_validate(alarm) for alarm in alarms],
+            concern=concern and replies.GpuConcern.model_validate(concern),
+            review=review and replies.Signed.model_validate(review),
+        )
+
+    def _sees(self, project: str) -> bool:
+        return self._projects is None or project in self._projects
+
+    def _silent_on(self, cards: list[Card]) -> list[RunLabel]:
+        keys = ((card.last_attempt_key or 0, card.uuid) for card in cards)
+        return [self._silent[key] for key in keys if key in self._silent]
+
+
+def _fault(event: health.Event, runs: Mapping[int, RunLabel]) -> replies.GpuFault:
+    return replies.GpuFault(
+        **vars(event),
+        runs=[replies.RunName.model_validate(runs[key]) for key in event.run_keys & runs.keys()],
     )

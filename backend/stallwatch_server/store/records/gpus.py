@@ -24,7 +24,8 @@ _RECENT_MS = 10_000
 class LiveGpu:
     host: str
     gpu: Gpu
-    user: Run | None  # ranks also report the other GPUs of their hosts
+    run: Run
+    ranks: list[Process]  # on it, and not ended; ranks also report their hosts' other GPUs
     read_at: float
     readings: dict[Column, float]  # without those that are unknown
 
@@ -39,6 +40,15 @@ def used_gpus(snapshot: Snapshot) -> dict[str, Gpu]:
     return {gpu.uuid: gpu for process in snapshot.ranks for gpu in gpus_of(snapshot, process)}
 
 
+def ranks_on(snapshot: Snapshot) -> dict[str, list[Process]]:
+    """By the UUID of each GPU that the run uses."""
+    found: dict[str, list[Process]] = {}
+    for process in snapshot.ranks:
+        for gpu in gpus_of(snapshot, process):
+            found.setdefault(gpu.uuid, []).append(process)
+    return found
+
+
 def live_gpus(
     connection: sa.Connection, projects: Collection[str] | None, columns: list[Column]
 ) -> Iterator[LiveGpu]:
@@ -47,10 +57,10 @@ def live_gpus(
         if run.state in LIVE and (projects is None or run.project in projects):
             for attempt in attempts_of(connection, run.key)[-1:]:
                 snapshot = load_snapshot(connection, attempt, [])
-                used, latest = used_gpus(snapshot), _readings(connection, attempt.key, columns)
+                on_it, latest = ranks_on(snapshot), _readings(connection, attempt.key, columns)
                 for uuid, (host, gpu) in snapshot.gpus.items():
-                    user = run if uuid in used else None
-                    yield LiveGpu(host, gpu, user, *latest.get(uuid, (0.0, {})))
+                    ranks = [rank for rank in on_it.get(uuid, ()) if not rank.has_ended]
+                    yield LiveGpu(host, gpu, run, ranks, *latest.get(uuid, (0.0, {})))
 
 
 def _readings(

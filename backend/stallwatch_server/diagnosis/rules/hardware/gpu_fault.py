@@ -12,13 +12,12 @@ from stallwatch._core import wire
 from stallwatch._core.findings import Cause, Finding, Suspect
 from stallwatch._core.lanes import GpuProcessLane
 from stallwatch._core.wording import sentence
-from stallwatch._core.xids import HARDWARE_XIDS, NVLINK_5_XIDS
+from stallwatch._core.xids import HARDWARE_XIDS, SURVIVABLE_XIDS
 from stallwatch_server.diagnosis.rule import Rule, Verdict
 from stallwatch_server.diagnosis.signals import gpu_use
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Snapshot
 
-_SURVIVABLE_XIDS = {63, 92, *NVLINK_5_XIDS}
 _ADVICE = {
     "gpu_lost": "Restart from the last checkpoint on another node. This node needs a reboot. "
     "`dmesg | grep -i xid` shows what happened; if it happens again, check the card's power "
@@ -81,7 +80,7 @@ def _fault(gpu: wire.Gpu, memory_errors: int) -> _Fault | None:
         return _Fault(gpu.uuid, "ecc", "had an uncorrectable memory error", evidence)
     if xids:
         words = f"reported Xid {xids[0]}: {HARDWARE_XIDS[xids[0]]}"
-        return _Fault(gpu.uuid, "xid", words, evidence, xids[0] in _SURVIVABLE_XIDS)
+        return _Fault(gpu.uuid, "xid", words, evidence, xids[0] in SURVIVABLE_XIDS)
     return None
 
 
