@@ -34,7 +34,7 @@ export const toggle = (path, on, doIt, undoIt) =>
   );
 
 /** Advice marks code with backticks. @param {string} text */
-const withCode = (text) =>
+export const withCode = (text) =>
   text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? el("code", {}, piece) : piece));
 
 /** @param {Finding} finding @param {number} now */

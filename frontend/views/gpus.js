@@ -1,97 +1,67 @@
-import { button, el, emptyState, render, table } from "../lib/dom.js";
-import { ago, counted, memory, number, quantity, UNKNOWN } from "../lib/format.js";
+import { button, el, emptyState, render, select, table } from "../lib/dom.js";
+import { counted, number } from "../lib/format.js";
 import { follow } from "../lib/live.js";
-import { parameter, setParameters, setTitle } from "../lib/page.js";
-import { badge, findingPath, icon, simulatedTag, stateBadge, toneOf } from "../parts/badges.js";
+import { numberParameter, parameter, setParameters, setTitle } from "../lib/page.js";
+import { simulatedTag } from "../parts/badges.js";
+import { act, gpuRow, HEADINGS, signature } from "../parts/gpu-row.js";
+import { viewer } from "../parts/viewer.js";
 
 /** @typedef {import("../api.d.ts").FleetGpu} FleetGpu */
+/** @typedef {import("../api.d.ts").Fleet} Fleet */
 
-const HEADINGS = [
-  "GPU",
-  "In use by",
-  "Utilization",
-  "Memory",
-  "#Temperature",
-  "#Power",
-  "Findings",
-];
 const HOSTS_AT_A_TIME = 12;
 
 /** @param {FleetGpu} gpu */
-const isFaulty = (gpu) => gpu.lost || gpu.doubted_runs > 1;
+const isInUse = (gpu) => gpu.state === "in_use" || gpu.state === "occupied";
 
-/** @param {FleetGpu[]} gpus */
-const concern = (gpus) =>
-  Math.max(
-    ...gpus.map((gpu) =>
-      isFaulty(gpu) ? 3 : Math.sign(gpu.doubted_runs) + Math.sign(gpu.finding_count),
-    ),
-  );
+/** @param {FleetGpu} gpu */
+const isFree = (gpu) => gpu.state === "free";
 
-/** @param {number} share @param {string} text */
-const meter = (share, text) =>
-  el(
-    "div.meter",
-    {},
-    el("span", {}, el("i", { style: `width: ${Math.min(100, Math.round(100 * share))}%` })),
-    text,
-  );
+/** By the address's `show`. Only the last has retired hosts. */
+const FILTERS = new Map(
+  /** @type {[string, [string, (gpu: FleetGpu) => unknown]][]} */ ([
+    ["", ["All", () => true]],
+    ["check", ["To check", (gpu) => gpu.concern]],
+    ["used", ["In use", isInUse]],
+    ["free", ["Free", isFree]],
+    ["unknown", ["Unknown", (gpu) => ["no_contact", "partly_seen", "unseen"].includes(gpu.state)]],
+    ["retired", ["Retired", () => true]],
+  ]),
+);
 
-/** @param {FleetGpu} gpu @param {number} now */
-function history(gpu, now) {
-  const faults = [
-    gpu.lost && badge("critical", "Lost"),
-    gpu.xids.length > 0 && badge("warning", `Xid ${[...new Set(gpu.xids)].join(", ")}`),
+/** @param {FleetGpu} gpu */
+const trouble = ({ concern }) => (concern ? 1 + Number(concern.weight === "critical") : 0);
+
+/** Then hosts whose run lost contact, and those that report. @param {FleetGpu} gpu */
+const urgency = (gpu) => 4 * trouble(gpu) + (gpu.state === "no_contact" ? 2 : +gpu.is_reported);
+
+/** @param {string} text */
+const folded = (text) => text.normalize("NFKC").toLowerCase();
+
+/** @param {FleetGpu} gpu @param {string[]} words */
+function matches(gpu, words) {
+  const known = [
+    gpu.host,
+    gpu.name,
+    ...gpu.users.flatMap((run) => [run.name, run.owner]),
+    ...gpu.faults.map((fault) => fault.label),
   ];
-  if (!gpu.finding_count) return faults.some(Boolean) ? faults : el("span.muted", {}, "None");
-  const doubt = gpu.doubted_runs ? "warning" : "neutral";
-  const tone = isFaulty(gpu) ? "critical" : doubt;
-  const tally = `${counted(gpu.finding_count, "finding")} in ${counted(gpu.troubled_runs, "run")}`;
-  const rows = gpu.findings.map((finding) =>
-    el(
-      "li",
-      {},
-      icon(toneOf(finding)),
-      el("a", { href: findingPath(finding.run_id, finding.id) }, finding.title),
-      el("small", {}, `${finding.run_name} · ${ago(finding.opened_at, now)} · ${finding.state}`),
-    ),
-  );
-  const summary = el("summary", {}, badge(tone, tally));
-  return [...faults, el("details.history", { "data-key": gpu.uuid }, summary, el("ul", {}, rows))];
+  const [text, uuid] = [folded(known.join(" ")), folded(gpu.uuid)];
+  // A few digits are in many a UUID.
+  return words.every((word) => text.includes(word) || (word.length >= 8 && uuid.includes(word)));
 }
 
-/** @param {FleetGpu} gpu @param {number} now */
-function row(gpu, now) {
-  const { utilization_percent: load, memory_used_mib: used, temperature_c, power_w } = gpu.readings;
-  const total = gpu.memory_total_mib;
-  const users = gpu.users.map((run) =>
-    el(
-      "div",
-      {},
-      el("a", { href: `runs/${run.id}` }, run.name),
-      run.state === "hung" && stateBadge(run.state),
-      el("small", {}, run.owner),
-    ),
-  );
-  return [
-    [el("strong", { title: gpu.uuid }, `GPU ${gpu.index}`), el("small", {}, gpu.name)],
-    users.length
-      ? users
-      : [el("span.muted", {}, "No run"), el("small", {}, `seen ${ago(gpu.seen_at, now)}`)],
-    load === undefined ? UNKNOWN : meter(load / 100, `${load}%`),
-    used === undefined || !total
-      ? UNKNOWN
-      : meter(used / total, `${memory(used)} of ${memory(total)}`),
-    quantity("temperature_c", temperature_c),
-    quantity("power_w", power_w),
-    history(gpu, now),
-  ];
-}
-
-/** @param {FleetGpu[]} gpus of one host @param {number} now */
-function hostCard(gpus, now) {
-  const [{ host }] = gpus;
-  const busy = gpus.filter((gpu) => gpu.users.length).length;
+/** @param {string} host @param {FleetGpu[]} shown @param {Fleet} fleet */
+function hostCard(host, shown, { gpus, retired, now }) {
+  const own = gpus.filter((gpu) => gpu.host === host);
+  const retirement = retired.find((one) => one.host === host);
+  const [label, done] = retirement ? ["Bring back", "is back"] : ["Retire", "is retired"];
+  const change = () =>
+    act("api/ui/hosts/retire", { host, retired: !retirement }, `${host} ${done}`);
+  const isActive = own.some((gpu) => gpu.is_reported || isInUse(gpu));
+  const tally = isActive
+    ? `${own.filter(isInUse).length} of ${counted(own.length, "GPU")} in use`
+    : `${counted(own.length, "GPU")}, not reported now`;
   return el(
     "section.card.flush.fleet",
     { "data-key": host },
@@ -99,82 +69,94 @@ function hostCard(gpus, now) {
       "div.section-head",
       {},
       el("h2", {}, host),
-      el("span.muted", {}, `${busy} of ${counted(gpus.length, "GPU")} in use`),
-      gpus.some((gpu) => gpu.simulated) && simulatedTag(),
+      el("span.muted", {}, retirement ? signature("Retired", retirement) : tally),
+      own.some((gpu) => gpu.simulated) && simulatedTag(),
+      viewer.is_server_admin &&
+        !isActive &&
+        button(label, change, { class: "quiet", "aria-label": `${label} ${host}` }),
     ),
     table(
       `GPUs of ${host}`,
       HEADINGS,
-      gpus.map((gpu) => row(gpu, now)),
+      shown.toSorted((a, b) => trouble(b) - trouble(a)).map((gpu) => gpuRow(gpu, now)),
     ),
   );
 }
 
 /** @param {HTMLElement} main */
 export function showGpus(main) {
-  const [head, list] = [el("div.page-head"), el("div")];
-  /** @type {import("../api.d.ts").Fleet} */
-  let latest = { gpus: [], now: 0 };
-  let shownHosts = HOSTS_AT_A_TIME;
+  const [head, filters, list] = [el("div.page-head"), el("div.actions"), el("div")];
+  /** @type {Fleet} */
+  let fleet = { gpus: [], retired: [], now: 0 };
   const search = el("input", {
     type: "search",
-    placeholder: "Search by host, model, UUID or run",
+    placeholder: "Search by host, model, UUID, run or fault",
     "aria-label": "Search GPUs",
     value: parameter("search"),
-    oninput: (/** @type {any} */ { target }) => {
-      setParameters({ search: target.value });
-      show();
-    },
+    oninput: (/** @type {any} */ { target }) => change({ search: target.value }),
   });
-  const toolbar = el("div.toolbar", { hidden: true }, search);
+  const toolbar = el("div.toolbar", { hidden: true }, search, filters);
   main.replaceChildren(head, toolbar, list);
 
-  function showMore() {
-    shownHosts += HOSTS_AT_A_TIME;
+  /** @param {Record<string, string | number | null>} changes */
+  function change(changes) {
+    setParameters({ hosts: null, ...changes });
     show();
   }
 
-  function show() {
-    const { gpus, now } = latest;
-    const faulty = gpus.filter(isFaulty).length;
+  /** @param {FleetGpu[]} gpus those that are not retired */
+  function showHead(gpus) {
+    const faulty = gpus.filter(trouble).length;
     setTitle("GPUs", faulty ? `${faulty} to check` : "");
-    const tallies = [
-      `${counted(gpus.length, "GPU")} on ${counted(new Set(gpus.map((g) => g.host)).size, "host")}`,
-      `${number(gpus.filter((gpu) => gpu.users.length).length)} in use`,
-      `${faulty || "none"} lost, or slow or faulty in several runs`,
-    ];
-    const summary = gpus.length > 0 && el("p.muted", {}, tallies.join(" · "));
-    render(head, el("div", {}, el("h1", {}, "GPUs"), summary));
-    toolbar.hidden = !gpus.length;
-    const wanted = parameter("search").toLowerCase();
+    const hosts = counted(new Set(gpus.map((gpu) => gpu.host)).size, "host");
+    const tally = [
+      `${counted(gpus.length, "GPU")} on ${hosts}`,
+      `${number(gpus.filter(isInUse).length)} in use`,
+      `${number(gpus.filter(isFree).length)} free`,
+      `${faulty || "none"} to check`,
+    ].join(" · ");
+    render(head, el("div", {}, el("h1", {}, "GPUs"), gpus.length > 0 && el("p.muted", {}, tally)));
+  }
+
+  /** @param {FleetGpu[]} gpus */
+  function hostCards(gpus) {
     /** @type {Map<string, FleetGpu[]>} */
     const byHost = new Map();
-    for (const gpu of gpus) {
-      const known = [
-        gpu.host,
-        gpu.name,
-        gpu.uuid,
-        ...gpu.users.flatMap((run) => [run.name, run.owner]),
-      ];
-      if (known.some((text) => text?.toLowerCase().includes(wanted))) {
-        byHost.set(gpu.host, [...(byHost.get(gpu.host) ?? []), gpu]);
-      }
-    }
-    const hosts = [...byHost.values()].sort((a, b) => concern(b) - concern(a));
-    const hidden = hosts.length - shownHosts;
-    const why = "A GPU appears here once a monitored job has run on a host with an NVIDIA driver.";
-    render(
-      list,
-      hosts.slice(0, shownHosts).map((own) => hostCard(own, now)),
-      hidden > 0 &&
-        el("div.pager", {}, button(`Show more (${counted(hidden, "host")} left)`, showMore)),
-      !hosts.length &&
-        (gpus.length ? emptyState("No GPU matches") : emptyState("No GPUs yet", why)),
+    for (const gpu of gpus) byHost.set(gpu.host, [...(byHost.get(gpu.host) ?? []), gpu]);
+    const worst = (/** @type {FleetGpu[]} */ own) => Math.max(...own.map(urgency));
+    const hosts = [...byHost].sort(([, a], [, b]) => worst(b) - worst(a));
+    const count = Math.floor(numberParameter("hosts") ?? 0) || HOSTS_AT_A_TIME;
+    const more = button(`Show more (${counted(hosts.length - count, "host")} left)`, () =>
+      change({ hosts: count + HOSTS_AT_A_TIME }),
     );
+    return [
+      ...hosts.slice(0, count).map(([host, own]) => hostCard(host, own, fleet)),
+      hosts.length > count && el("div.pager", {}, more),
+    ];
+  }
+
+  function show() {
+    const retired = new Set(fleet.retired.map(({ host }) => host));
+    showHead(fleet.gpus.filter((gpu) => !retired.has(gpu.host)));
+    toolbar.hidden = !fleet.gpus.length;
+    const words = folded(parameter("search")).split(/\s+/).filter(Boolean);
+    const found = fleet.gpus.filter((gpu) => matches(gpu, words));
+    const chosen = FILTERS.has(parameter("show")) ? parameter("show") : "";
+    const groups = [...FILTERS].map(([name, [label, test]]) => {
+      const gpus = found.filter((g) => retired.has(g.host) === (name === "retired") && test(g));
+      return { name, label, gpus };
+    });
+    /** @type {[string, string][]} */
+    const options = groups.map((one) => [one.name, `${one.label} (${number(one.gpus.length)})`]);
+    render(filters, select("Show", options, chosen, (name) => change({ show: name })));
+    const shown = groups.find(({ name }) => name === chosen)?.gpus ?? [];
+    const why = "A GPU appears here once a monitored job has run on a host with an NVIDIA driver.";
+    const empty = fleet.gpus.length ? emptyState("No GPU matches") : emptyState("No GPUs yet", why);
+    render(list, shown.length ? hostCards(shown) : empty);
   }
 
   follow("api/ui/live/gpus", {}, (data) => {
-    latest = data;
+    fleet = data;
     show();
   });
 }

@@ -12,8 +12,11 @@ from stallwatch._core import wire
 from stallwatch_server.api.ui import fleet, run_detail, run_list
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.diagnosis.thresholds import Thresholds
+from stallwatch_server.gpus.evidence import survey_of
+from stallwatch_server.gpus.survey import Surveyor
 from stallwatch_server.ingest.messages import decode
 from stallwatch_server.store.database import RefusedError
+from stallwatch_server.store.records.runs import attempts_of
 from support.agents import hello, step_table
 
 # Words that mean something to the rules, among any others.
@@ -116,6 +119,9 @@ def test_any_reports_can_be_judged_and_shown(shared_store, ranks):
     judge.judge_all(1001)
     assert run_detail._detail(store.database, run_id, None, None).run.id == run_id
     assert run_list._row(store.database, run_id).id == run_id
+    for attempt in store.read(attempts_of, key := store.run(run_id).key):
+        store.read(survey_of, key, attempt)
+    Surveyor(store.database, store.writer).salvage(key)
     fleet._fleet(store.database, None)
     judge.judge_all(10**5)
 

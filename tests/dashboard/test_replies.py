@@ -14,6 +14,7 @@ from stallwatch_server import clock
 from stallwatch_server.api.replies import RunList
 from stallwatch_server.api.ui import fleet, run_detail, run_list
 from stallwatch_server.app import create_app
+from stallwatch_server.gpus.survey import Surveyor
 from stallwatch_server.settings import Settings
 from stallwatch_server.store.records import findings, runs
 from support.storage import Store
@@ -124,6 +125,7 @@ def test_the_fleet_shows_users_and_only_current_readings(store, age_s, readings)
     table = wire.Table("gpu", "GPU-a", [0, 1], {"power_w": [10, 80.2]})
     gpus, facts = [wire.Gpu("GPU-a", 0), wire.Gpu("GPU-b", 1)], wire.Facts(gpu_uuids=["GPU-a"])
     store.send(store.join(at=at), table, at=at, gpus=gpus, facts=facts)
+    Surveyor(store.database, store.writer).survey_some()
     used, idle = fleet._fleet(store.database, None).gpus
     assert ([user.id for user in used.users], used.readings) == (["run"], readings)
     assert (idle.users, idle.readings) == ([], {})

@@ -18,7 +18,17 @@ from support.basics import wait_for
 from support.routes import all_routes
 from support.storage import Store
 
-NOT_OF_A_RUN = {"destinations", "servers", "sessions", "tokens", "tombstones"}
+NOT_OF_A_RUN = {
+    "gpus",
+    "gpu_faults",
+    "gpu_reviews",
+    "retired_hosts",
+    "destinations",
+    "servers",
+    "sessions",
+    "tokens",
+    "tombstones",
+}
 
 
 def test_the_purge_reaches_every_table_that_holds_something_of_a_run():

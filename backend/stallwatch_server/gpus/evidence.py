@@ -13,7 +13,7 @@ from stallwatch._core.findings import Cause
 from stallwatch_server.diagnosis.rules.hardware import gpu_fault
 from stallwatch_server.gpu_faults import Fault, FaultKind
 from stallwatch_server.snapshot import Process, Snapshot
-from stallwatch_server.store.records import gpu_surveys
+from stallwatch_server.store.records import gpu_history, gpu_surveys
 from stallwatch_server.store.records.gpu_surveys import Alarm, Link, Sighting, Survey
 from stallwatch_server.store.records.gpus import gpus_of, ranks_on
 from stallwatch_server.store.records.runs import Attempt
@@ -122,7 +122,7 @@ def _memory_errors(connection: sa.Connection, attempt_key: int) -> Iterator[Faul
         return
     if (whole := downsample(connection, source, [_COUNTER], _POINTS)) is None:
         return
-    known, own = gpu_surveys.memory_errors(connection), f"attempt {attempt_key}"
+    known, own = gpu_history.memory_errors(connection), f"attempt {attempt_key}"
     lows, highs = whole.columns[_COUNTER].low.min(axis=0), whole.columns[_COUNTER].high.max(axis=0)
     for uuid, lane in source.lanes.items():
         low, high, earlier = lows[lane], highs[lane], known.get(uuid, [])

@@ -25,7 +25,12 @@ _Test = sa.ColumnElement[bool]
 
 
 class Purge:
-    def __init__(self, database: Database, writer: Writer, salvage: Callable[[int], object] = lambda key: None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        writer: Writer,
+        salvage: Callable[[int], object] = lambda key: None,
+    ) -> None:
         """``salvage`` gets each run's key while its rows are still there."""
         self._database, self._writer, self._salvage = database, writer, salvage
         self._slices: Iterator[bool] | None = None

@@ -17,11 +17,12 @@ from stallwatch_server.access import ServerAdmin, Viewer
 from stallwatch_server.api import replies
 from stallwatch_server.api.ui.push import pushed
 from stallwatch_server.gpus import health, use
-from stallwatch_server.services import Server
+from stallwatch_server.services import Server, Services
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.records import gpu_history
 from stallwatch_server.store.records.gpu_history import Card, Retirement, Review, RunLabel
 from stallwatch_server.store.records.gpus import LiveGpu, live_gpus
+from stallwatch_server.store.team.tokens import Token
 
 router = APIRouter(prefix="/api/ui")
 
@@ -54,7 +55,7 @@ def review_gpu(server: Server, admin: ServerAdmin, mark: GpuMark) -> GpuMark:
         if not gpu_history.has_gpu(connection, "uuid", mark.uuid):
             raise HTTPException(404, "no such GPU")
     now, until = clock.now(), mark.dealt_with_until
-    review = None if until is None else Review(min(until, now), now, admin.name)
+    review = None if until is None else Review(min(until, now), now, _name_of(admin, server))
     server.writer.submit(lambda c: gpu_history.set_review(c, mark.uuid, review)).result()
     return mark
 
@@ -71,9 +72,13 @@ def retire_host(server: Server, admin: ServerAdmin, mark: HostMark) -> HostMark:
     elif any(report.host == mark.host for report in reports):
         raise HTTPException(409, "a job still reports from this host")
     else:
-        retirement = Retirement(mark.host, now, admin.name)
+        retirement = Retirement(mark.host, now, _name_of(admin, server))
         server.writer.submit(lambda c: gpu_history.retire(c, retirement)).result()
     return mark
+
+
+def _name_of(admin: Token, server: Services) -> str | None:
+    return admin.name if server.settings.needs_sign_in else None
 
 
 def _fleet(database: Database, projects: _Projects) -> replies.Fleet:

@@ -108,12 +108,19 @@ def silent_users(connection: sa.Connection) -> dict[tuple[int, str], RunLabel]:
     return {(key, uuid): RunLabel(*run) for key, uuid, *run in rows}
 
 
-def faults(connection: sa.Connection) -> dict[str, list[Fault]]:
+def faults(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> dict[str, list[Fault]]:
     """By UUID, oldest first."""
     found = defaultdict(list)
-    for row in connection.execute(sa.select(gpu_faults).order_by(gpu_faults.c.at)):
+    query = sa.select(gpu_faults).where(*where).order_by(gpu_faults.c.at, gpu_faults.c.number)
+    for row in connection.execute(query):
         found[row.uuid].append(Fault(*row))
     return found
+
+
+def memory_errors(connection: sa.Connection) -> dict[str, list[Fault]]:
+    """The faults that tell how each GPU's counter stood."""
+    has_risen = (gpu_faults.c.kind == "ecc") & (gpu_faults.c.number > 0)
+    return faults(connection, (gpu_faults.c.kind == "ecc_count") | has_risen)
 
 
 def runs_with_faults(connection: sa.Connection, projects: _Projects) -> dict[int, RunLabel]:

@@ -124,17 +124,6 @@ def alarms_of(connection: sa.Connection, attempt_key: int) -> list[Alarm]:
     return [Alarm(*row) for row in connection.execute(own)]
 
 
-def memory_errors(connection: sa.Connection) -> dict[str, list[Fault]]:
-    """What is known of each GPU's counter, oldest first."""
-    counted = (gpu_faults.c.kind == "ecc_count") | (
-        (gpu_faults.c.kind == "ecc") & (gpu_faults.c.number > 0)
-    )
-    found: dict[str, list[Fault]] = {}
-    for row in connection.execute(sa.select(gpu_faults).where(counted).order_by(gpu_faults.c.at)):
-        found.setdefault(row.uuid, []).append(Fault(*row))
-    return found
-
-
 def save(
     connection: sa.Connection,
     run: ChangedRun,
