@@ -18,8 +18,12 @@ export type Reply =
   | Finding
   | Fleet
   | FleetGpu
+  | GpuConcern
+  | GpuFault
   | GpuFinding
+  | GpuMark
   | GpuUser
+  | HostMark
   | HoursPage
   | JobLayout
   | Lateness
@@ -43,6 +47,7 @@ export type Reply =
   | Progress
   | RankTrace
   | Restart
+  | RetiredHost
   | Run
   | RunChoices
   | RunDetail
@@ -53,6 +58,7 @@ export type Reply =
   | RunName
   | RunRow
   | Series
+  | Signed
   | SignedIn
   | Speed
   | StackGroup
@@ -296,6 +302,7 @@ export interface Failure {
 export interface Fleet {
   now: number;
   gpus: FleetGpu[];
+  retired: RetiredHost[];
 }
 export interface FleetGpu {
   host: string;
@@ -305,22 +312,31 @@ export interface FleetGpu {
   memory_total_mib: number | null;
   lost: boolean;
   simulated: boolean;
-  xids: number[];
+  state: "in_use" | "occupied" | "free" | "no_contact" | "partly_seen" | "unseen" | "lost";
   seen_at: number;
+  is_reported: boolean;
   users: GpuUser[];
+  has_other_users: boolean;
   readings: {
     [k: string]: number;
   };
+  faults: GpuFault[];
   findings: GpuFinding[];
-  finding_count: number;
-  troubled_runs: number;
-  doubted_runs: number;
+  concern: GpuConcern | null;
+  review: Signed | null;
 }
 export interface GpuUser {
   id: string;
   name: string;
   owner: string | null;
   state: "running" | "hung" | "no_contact" | "finished" | "failed" | "stopped";
+}
+export interface GpuFault {
+  label: string;
+  detail: string;
+  weight: "good" | "neutral" | "info" | "warning" | "critical";
+  at: number;
+  runs: RunName[];
 }
 export interface GpuFinding {
   id: string;
@@ -330,6 +346,29 @@ export interface GpuFinding {
   opened_at: number;
   run_id: string;
   run_name: string;
+}
+export interface GpuConcern {
+  weight: "good" | "neutral" | "info" | "warning" | "critical";
+  labels: string[];
+  advice: string;
+  latest_at: number;
+}
+export interface Signed {
+  at: number;
+  by: string | null;
+}
+export interface RetiredHost {
+  at: number;
+  by: string | null;
+  host: string;
+}
+export interface GpuMark {
+  uuid: string;
+  dealt_with_until: number | null;
+}
+export interface HostMark {
+  host: string;
+  retired: boolean;
 }
 export interface HoursPage {
   gpu_hours: Tally;

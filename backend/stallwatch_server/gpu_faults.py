@@ -10,6 +10,10 @@ class Fault(NamedTuple):
     uuid: str
     kind: FaultKind
     number: int  # the Xid, or the count of uncorrectable errors; 0 for an `ecc` that has none
-    source: str  # tells it from the GPU's others of that kind and number
+    source: str  # who reported it, then a space and whatever tells it from that one's others
     at: float
     run_key: int | None  # only of a run that used the GPU
+
+    @property
+    def reporter(self) -> str:
+        return self.source.partition(" ")[0]

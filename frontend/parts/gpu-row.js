@@ -52,7 +52,7 @@ function use(gpu, now) {
     return [...users, others && el("div", {}, "In use", el("small", {}, `by ${others}`))];
   }
   const [word, why] = {
-    free: ["Free", ""],
+    free: gpu.concern ? ["Idle", "check it before use"] : ["Free", ""],
     occupied: ["In use", "by a process that no run reports"],
     no_contact: ["Unknown", seen],
     partly_seen: ["Unknown", "the MIG instances in view are idle"],
@@ -94,11 +94,18 @@ function history(gpu, now) {
   const entries = [...faults, ...findings].sort((a, b) => b.at - a.at);
   if (!entries.length) return null;
   const runs = counted(new Set(gpu.findings.map((finding) => finding.run_id)).size, "run");
+  const harmless = gpu.faults.filter((fault) => fault.weight === "neutral");
+  const own = faults.length - harmless.length;
   const tally = [
-    faults.length > 0 && counted(faults.length, "error"),
+    own > 0 && counted(own, "fault"),
+    ...new Set(harmless.map((fault) => fault.label)),
     findings.length > 0 && `${counted(findings.length, "finding")} in ${runs}`,
   ];
-  const summary = `${tally.filter(Boolean).join(", ")} · ${ago(entries[0].at, now)}`;
+  const summary = [
+    tally.filter(Boolean).join(", "),
+    " ",
+    el("span.when", {}, ago(entries[0].at, now)),
+  ];
   const items = entries.map(({ parts }) => el("li", {}, parts));
   return el(
     "details.history",

@@ -15,7 +15,7 @@ const HOSTS_AT_A_TIME = 12;
 const isInUse = (gpu) => gpu.state === "in_use" || gpu.state === "occupied";
 
 /** @param {FleetGpu} gpu */
-const isFree = (gpu) => gpu.state === "free";
+const isFree = (gpu) => gpu.state === "free" && !gpu.concern;
 
 /** By the address's `show`. Only the last has retired hosts. */
 const FILTERS = new Map(
@@ -148,7 +148,10 @@ export function showGpus(main) {
     });
     /** @type {[string, string][]} */
     const options = groups.map((one) => [one.name, `${one.label} (${number(one.gpus.length)})`]);
-    render(filters, select("Show", options, chosen, (name) => change({ show: name })));
+    render(
+      filters,
+      select("Show", options, chosen, (name) => change({ show: name })),
+    );
     const shown = groups.find(({ name }) => name === chosen)?.gpus ?? [];
     const why = "A GPU appears here once a monitored job has run on a host with an NVIDIA driver.";
     const empty = fleet.gpus.length ? emptyState("No GPU matches") : emptyState("No GPUs yet", why);

@@ -46,7 +46,7 @@ def test_from_the_driver_to_an_admin_who_deals_with_it(new_server, new_job, driv
     set_gpu(3, folder, memory=(16000, 15000))  # of a process in another container
     job = new_job(server).write(TRAIN).start(**variables)
     page.goto(f"{server.url}/gpus")
-    for index, use in enumerate([job.name, "Free", "Free", "by a process that no run reports"]):
+    for index, use in enumerate([job.name, "Free", "Idle", "by a process that no run reports"]):
         expect(cell(page, index, "Use")).to_contain_text(use)
     expect(cell(page, 2, "Health")).to_contain_text("3 uncorrectable memory errors, already")
     expect(page.locator("tbody tr").first).to_contain_text("GPU 2")

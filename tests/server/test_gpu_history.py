@@ -281,7 +281,7 @@ def test_a_review_holds_until_the_same_xid_comes_again(store):
     store.write(gpu_history.set_review, "a", review)
     rank.say(50, card("a", xids=[74, 13], xid_at_s={74: 10, 13: 49}))
     assert (page(store)["a"].concern, page(store)["a"].review.by) == (None, "ana")
-    rank.say(61, card("a", xids=[74, 13], xid_at_s={74: 60, 13: 49}))
+    rank.say(61, card("a", xids=[74, 13], xid_at_s={74: 12, 13: 49}))
     assert page(store)["a"].concern.labels == ["Xid 74"]
 
 

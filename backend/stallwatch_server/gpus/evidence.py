@@ -44,7 +44,7 @@ def survey_of(connection: sa.Connection, run_key: int, attempt: Attempt) -> Surv
         if (kind := _TOLD_BY_FINDINGS.get(alarm.cause)) and len(meant) == 1:
             uuid = str(*meant)
             if (uuid, kind) not in read:
-                faults.append(Fault(uuid, kind, 0, f"finding {alarm.key}", alarm.opened_at, None))
+                faults.append(Fault(uuid, kind, 0, f"finding:{alarm.key}", alarm.opened_at, None))
     used = {*users, *(uuid for _, uuids in alarms for uuid in uuids if snapshot.gpus[uuid][1].lost)}
     faults = [
         fault._replace(run_key=run_key)
@@ -122,7 +122,7 @@ def _memory_errors(connection: sa.Connection, attempt_key: int) -> Iterator[Faul
         return
     if (whole := downsample(connection, source, [_COUNTER], _POINTS)) is None:
         return
-    known, own = gpu_history.memory_errors(connection), f"attempt {attempt_key}"
+    known, own = gpu_history.memory_errors(connection), f"attempt:{attempt_key}"
     lows, highs = whole.columns[_COUNTER].low.min(axis=0), whole.columns[_COUNTER].high.max(axis=0)
     for uuid, lane in source.lanes.items():
         low, high, earlier = lows[lane], highs[lane], known.get(uuid, [])

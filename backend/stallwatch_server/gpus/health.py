@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from stallwatch._core.xids import HARDWARE_XIDS, NVLINK_5_XIDS, PROGRAM_XIDS, SURVIVABLE_XIDS
@@ -62,40 +62,46 @@ class Concern:
 
 def events_of(faults: Sequence[Fault]) -> list[Event]:
     """Takes one GPU's faults oldest first, and gives the newest first."""
-    events: list[Event] = []
-    latest: dict[str, int] = {}
-    for event in _each_event(faults):
-        at = latest.get(event.label)
-        if at is not None and event.at - events[at].at <= SAME_EVENT_S:
-            first, users = events[at], event.run_keys | events[at].run_keys
-            events[at] = replace(event, at=first.at, run_keys=users)
+    groups: list[list[Fault]] = []
+    latest: dict[str, list[Fault]] = {}
+    for fault in _without_old_counts(faults):
+        group = latest.get(label := _meaning(fault)[0], [])
+        is_echo = group and fault.at - group[0].at <= SAME_EVENT_S
+        if is_echo and all(fault.reporter != other.reporter for other in group):
+            group.append(fault)
         else:
-            latest[event.label] = len(events)
-            events.append(event)
-    return events[::-1]
+            latest[label] = [fault]
+            groups.append(latest[label])
+    return [
+        Event(*_meaning(group[0]), group[0].at, frozenset(f.run_key for f in group if f.run_key))
+        for group in reversed(groups)
+    ]
 
 
-def _each_event(faults: Sequence[Fault]) -> Iterator[Event]:
+def _without_old_counts(faults: Sequence[Fault]) -> Iterator[Fault]:
+    """A lower count of memory errors follows a reset, so what is left of it is new as well."""
     count, counted_at = 0, 0.0
     for fault in faults:
-        users = frozenset(filter(None, [fault.run_key]))
-        if fault.kind == "lost":
-            yield Event(LOST, "it stopped answering the driver", "critical", _LOST, fault.at, users)
-        elif fault.kind == "xid":
-            yield Event(f"Xid {fault.number}", *_xid(fault.number), fault.at, users)
-        elif fault.kind == "ecc" and not fault.number:
-            detail = "an uncorrectable memory error"
-            yield Event("ECC", detail, "critical", _MEMORY, fault.at, users)
-        else:
-            # A lower count follows a reset, so whatever is left of it is new as well.
-            is_new = fault.number != count
-            if fault.number and (is_new or (users and fault.at - counted_at <= SAME_EVENT_S)):
-                yield Event("ECC", _errors(fault), "critical", _MEMORY, fault.at, users)
-            if is_new:
+        if fault.kind == "ecc_count" or (fault.kind == "ecc" and fault.number):
+            if fault.number != count:
                 count, counted_at = fault.number, fault.at
+            if not count or fault.at - counted_at > SAME_EVENT_S:
+                continue
+        yield fault
+
+
+def _meaning(fault: Fault) -> tuple[str, str, Weight, str | None]:
+    """Its label, detail, weight and advice."""
+    if fault.kind == "lost":
+        return LOST, "it stopped answering the driver", "critical", _LOST
+    if fault.kind == "xid":
+        return f"Xid {fault.number}", *_xid(fault.number)
+    return "ECC", _errors(fault), "critical", _MEMORY
 
 
 def _errors(fault: Fault) -> str:
+    if not fault.number:
+        return "an uncorrectable memory error"
     if fault.kind == "ecc":
         return f"its count of uncorrectable memory errors rose to {fault.number:,}"
     errors = "error" if fault.number == 1 else "errors"
