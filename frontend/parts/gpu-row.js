@@ -107,12 +107,7 @@ function history(gpu, now) {
     el("span.when", {}, ago(entries[0].at, now)),
   ];
   const items = entries.map(({ parts }) => el("li", {}, parts));
-  return el(
-    "details.history",
-    { "data-key": gpu.uuid },
-    el("summary", {}, summary),
-    el("ul", {}, items),
-  );
+  return el("details.history", {}, el("summary", {}, summary), el("ul", {}, items));
 }
 
 /** @param {FleetGpu} gpu @param {number} now */
@@ -124,7 +119,6 @@ function health(gpu, now) {
     viewer.is_server_admin &&
     button(label, () => act("api/ui/gpus/review", { uuid, dealt_with_until: until }, done), {
       class: concern ? null : "quiet",
-      "data-key": `${label} ${uuid}`,
     });
   const parts = [
     concern &&

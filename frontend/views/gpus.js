@@ -1,7 +1,14 @@
 import { button, el, emptyState, render, select, table } from "../lib/dom.js";
 import { counted, number } from "../lib/format.js";
 import { follow } from "../lib/live.js";
-import { numberParameter, parameter, setParameters, setTitle } from "../lib/page.js";
+import {
+  numberParameter,
+  onAddressChange,
+  parameter,
+  pushParameters,
+  setParameters,
+  setTitle,
+} from "../lib/page.js";
 import { simulatedTag } from "../parts/badges.js";
 import { act, gpuRow, HEADINGS, signature } from "../parts/gpu-row.js";
 import { viewer } from "../parts/viewer.js";
@@ -54,6 +61,7 @@ function matches(gpu, words) {
 /** @param {string} host @param {FleetGpu[]} shown @param {Fleet} fleet */
 function hostCard(host, shown, { gpus, retired, now }) {
   const own = gpus.filter((gpu) => gpu.host === host);
+  const rows = shown.toSorted((a, b) => trouble(b) - trouble(a));
   const retirement = retired.find((one) => one.host === host);
   const [label, done] = retirement ? ["Bring back", "is back"] : ["Retire", "is retired"];
   const change = () =>
@@ -78,7 +86,8 @@ function hostCard(host, shown, { gpus, retired, now }) {
     table(
       `GPUs of ${host}`,
       HEADINGS,
-      shown.toSorted((a, b) => trouble(b) - trouble(a)).map((gpu) => gpuRow(gpu, now)),
+      rows.map((gpu) => gpuRow(gpu, now)),
+      rows.map((gpu) => gpu.uuid),
     ),
   );
 }
@@ -88,21 +97,18 @@ export function showGpus(main) {
   const [head, filters, list] = [el("div.page-head"), el("div.actions"), el("div")];
   /** @type {Fleet} */
   let fleet = { gpus: [], retired: [], now: 0 };
-  const search = el("input", {
-    type: "search",
-    placeholder: "Search by host, model, UUID, run or fault",
-    "aria-label": "Search GPUs",
-    value: parameter("search"),
-    oninput: (/** @type {any} */ { target }) => change({ search: target.value }),
-  });
+  const search = /** @type {HTMLInputElement} */ (
+    el("input", {
+      type: "search",
+      placeholder: "Search by host, model, UUID, run or fault",
+      "aria-label": "Search GPUs",
+      value: parameter("search"),
+      oninput: (/** @type {any} */ { target }) =>
+        setParameters({ search: target.value, hosts: null }),
+    })
+  );
   const toolbar = el("div.toolbar", { hidden: true }, search, filters);
   main.replaceChildren(head, toolbar, list);
-
-  /** @param {Record<string, string | number | null>} changes */
-  function change(changes) {
-    setParameters({ hosts: null, ...changes });
-    show();
-  }
 
   /** @param {FleetGpu[]} gpus those that are not retired */
   function showHead(gpus) {
@@ -127,7 +133,7 @@ export function showGpus(main) {
     const hosts = [...byHost].sort(([, a], [, b]) => worst(b) - worst(a));
     const count = Math.floor(numberParameter("hosts") ?? 0) || HOSTS_AT_A_TIME;
     const more = button(`Show more (${counted(hosts.length - count, "host")} left)`, () =>
-      change({ hosts: count + HOSTS_AT_A_TIME }),
+      setParameters({ hosts: count + HOSTS_AT_A_TIME }),
     );
     return [
       ...hosts.slice(0, count).map(([host, own]) => hostCard(host, own, fleet)),
@@ -150,7 +156,7 @@ export function showGpus(main) {
     const options = groups.map((one) => [one.name, `${one.label} (${number(one.gpus.length)})`]);
     render(
       filters,
-      select("Show", options, chosen, (name) => change({ show: name })),
+      select("Show", options, chosen, (name) => pushParameters({ show: name, hosts: null })),
     );
     const shown = groups.find(({ name }) => name === chosen)?.gpus ?? [];
     const why = "A GPU appears here once a monitored job has run on a host with an NVIDIA driver.";
@@ -158,6 +164,10 @@ export function showGpus(main) {
     render(list, shown.length ? hostCards(shown) : empty);
   }
 
+  onAddressChange(() => {
+    if (search.value !== parameter("search")) search.value = parameter("search");
+    show();
+  });
   follow("api/ui/live/gpus", {}, (data) => {
     fleet = data;
     show();

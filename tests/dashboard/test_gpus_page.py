@@ -156,3 +156,6 @@ def test_among_1024_cards_the_troubled_come_first_and_the_address_holds_the_view
     page.reload()
     expect(hosts).to_have_text(["n20"])
     expect(page.get_by_label("Show")).to_have_value("check")
+    page.go_back()
+    expect(hosts).to_have_count(24)
+    expect(page.get_by_label("Search GPUs")).to_have_value("")
