@@ -24,9 +24,14 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", folded.replace("\u0131", "i").replace("i\u0307", "i"))
 
 
-def ascii_lower(connection: sa.Connection, text: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
-    is_sqlite = connection.dialect.name == "sqlite"
-    return sa.func.lower(text if is_sqlite else text.collate("C"), type_=sa.Text)
+def like(
+    connection: sa.Connection, text: sa.ColumnElement[str], folded: str, form: str = "%{}%"
+) -> sa.ColumnElement[bool]:
+    """Ignores the case of ASCII, and of nothing else. ``form`` places the wildcards."""
+    pattern = form.format(re.sub(r"[%_/]", r"/\g<0>", folded))
+    if connection.dialect.name == "sqlite":
+        return text.like(pattern, escape="/")
+    return text.collate("C").ilike(pattern, escape="/")
 
 
 def may_hold(
@@ -37,6 +42,4 @@ def may_hold(
         is_wide = sa.func.length(sa.cast(text, sa.LargeBinary)) > sa.func.length(text)
     else:
         is_wide = text.collate("C").regexp_match(r"[^\x01-\x7f]")
-    if not folded.isascii():
-        return is_wide
-    return ascii_lower(connection, text).contains(folded, autoescape=True) | is_wide
+    return like(connection, text, folded) | is_wide if folded.isascii() else is_wide

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
-from stallwatch_server.store.matching import ascii_lower, fold, may_hold
+from stallwatch_server.store.matching import fold, like, may_hold
 from stallwatch_server.store.records.runs import in_projects
 from stallwatch_server.store.schema import attempts, findings, run_aliases, runs, series
 
@@ -22,6 +23,7 @@ _LINK = re.compile(r"/runs/([\w.-]*\w)")
 _WORDS = runs.c.name + " " + runs.c.project + " " + sa.func.coalesce(runs.c.owner, "")
 _WORDS = _WORDS + " " + runs.c.note
 _TAGS_JSON = sa.cast(runs.c.tags, sa.Text)
+_decode_tags = msgspec.json.Decoder(list[str]).decode
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,12 @@ def _filters(projects: Projects, search: Search) -> Iterator[sa.ColumnElement[bo
 
 def _identified_by(connection: sa.Connection, word: str) -> sa.ColumnElement[bool]:
     """Lists show no ids, so one matches only if it is meant: whole, in a link or by its start."""
-
-    def is_meant(column: sa.Column[str]) -> sa.ColumnElement[bool]:
-        lowered = ascii_lower(connection, column)
-        if link := _LINK.search(word):
-            return lowered == link[1]
-        if len(word) < MIN_ID_START_CHARS:
-            return lowered == word
-        return lowered.startswith(word, autoescape=True)
-
-    aliased = sa.select(run_aliases.c.run_key).where(is_meant(run_aliases.c.id))
-    return is_meant(runs.c.id) | runs.c.key.in_(aliased)
+    link = _LINK.search(word)
+    meant = link[1] if link else word
+    form = "{}" if link or len(word) < MIN_ID_START_CHARS else "{}%"
+    aliased = sa.select(run_aliases.c.run_key)
+    aliased = aliased.where(like(connection, run_aliases.c.id, meant, form))
+    return like(connection, runs.c.id, meant, form) | runs.c.key.in_(aliased)
 
 
 def search_runs(
@@ -95,12 +92,11 @@ def search_runs(
             for word, is_identified in zip(words, identified, strict=True)
         )
     )
-    ids = []
-    for run_id, text, tags, *by_id in connection.execute(query, {"now": now}).all():
-        folded = fold(" ".join([text, *msgspec.json.decode(tags)]))
-        if all(is_id or word in folded for word, is_id in zip(words, by_id, strict=True)):
-            ids.append(run_id)
-    return ids[rows.start : rows.stop], len(ids)
+    candidates: Sequence[Any] = connection.execute(query, {"now": now}).all()
+    found = [(row, fold(" ".join([row[1], *_decode_tags(row[2])]))) for row in candidates]
+    for by_id, word in enumerate(words, 3):
+        found = [match for match in found if word in match[1] or match[0][by_id]]
+    return [row.id for row, _ in found[rows.start : rows.stop]], len(found)
 
 
 def tallies(connection: sa.Connection, projects: Projects, now: float) -> dict[str, int]:
