@@ -9,6 +9,7 @@ import {
   setParameters,
   setTitle,
 } from "../lib/page.js";
+import { fold } from "../lib/search.js";
 import { simulatedTag } from "../parts/badges.js";
 import { act, gpuRow, HEADINGS, signature } from "../parts/gpu-row.js";
 import { viewer } from "../parts/viewer.js";
@@ -42,9 +43,6 @@ const trouble = ({ concern }) => (concern ? 1 + Number(concern.weight === "criti
 /** Then hosts whose run lost contact, and those that report. @param {FleetGpu} gpu */
 const urgency = (gpu) => 4 * trouble(gpu) + (gpu.state === "no_contact" ? 2 : +gpu.is_reported);
 
-/** @param {string} text */
-const folded = (text) => text.normalize("NFKC").toLowerCase();
-
 /** @param {FleetGpu} gpu @param {string[]} words */
 function matches(gpu, words) {
   const known = [
@@ -53,7 +51,7 @@ function matches(gpu, words) {
     ...gpu.users.flatMap((run) => [run.name, run.owner]),
     ...gpu.faults.map((fault) => fault.label),
   ];
-  const [text, uuid] = [folded(known.join(" ")), folded(gpu.uuid)];
+  const [text, uuid] = [fold(known.join(" ")), fold(gpu.uuid)];
   // A few digits are in many a UUID.
   return words.every((word) => text.includes(word) || (word.length >= 8 && uuid.includes(word)));
 }
@@ -145,7 +143,7 @@ export function showGpus(main) {
     const retired = new Set(fleet.retired.map(({ host }) => host));
     showHead(fleet.gpus.filter((gpu) => !retired.has(gpu.host)));
     toolbar.hidden = !fleet.gpus.length;
-    const words = folded(parameter("search")).split(/\s+/).filter(Boolean);
+    const words = fold(parameter("search")).split(/\s+/).filter(Boolean);
     const found = fleet.gpus.filter((gpu) => matches(gpu, words));
     const chosen = FILTERS.has(parameter("show")) ? parameter("show") : "";
     const groups = [...FILTERS].map(([name, [label, test]]) => {
