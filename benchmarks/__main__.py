@@ -21,7 +21,17 @@ from benchmarks.agent import (
 )
 from benchmarks.agent.stage import Stage, open_stage
 from benchmarks.figures import HEADER, Figure
-from benchmarks.server import charts, deletion, hang, ingest, run_list, stored_run, team, verdict
+from benchmarks.server import (
+    charts,
+    crowd,
+    deletion,
+    hang,
+    ingest,
+    run_list,
+    stored_run,
+    team,
+    verdict,
+)
 
 Row = Callable[[Path], Iterator[Figure]]
 
@@ -50,6 +60,7 @@ ROWS: dict[str, Row] = {
     "runs": run_list.measure,
     "delete": deletion.measure,
     "hang": hang.measure,
+    "crowd": crowd.measure,
     "restart": restart.measure,
     "verdict": verdict.measure,
     "stored": stored_run.measure,

@@ -24,6 +24,7 @@ from stallwatch._guard import note
 from stallwatch._settings import home
 
 START_LIMIT_S = 60
+READY_LIMIT_S = 10
 STOP_LIMIT_S = 20
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "weka", "fuse.")
 _LOCAL_DISK = Path("/var/tmp")
@@ -133,14 +134,27 @@ def find_or_start() -> str | None:
     """The local server's URL; None, with a note, where none can be had."""
     try:
         with _locked("starting", fcntl.LOCK_EX):
-            if address := running():
-                return address.url
-            if importlib.util.find_spec("stallwatch_server") is not None:
-                return _start().url
+            address = running()
+            if address is None and importlib.util.find_spec("stallwatch_server") is not None:
+                address = _start()
+        if address is not None:
+            _await_start(address)
+            return address.url
         note(f"no server is named ({PREFIX}SERVER) or installed; stalls are printed here only")
     except (OSError, LocalServerError) as error:
         note(f"no local server, so stalls are printed here only: {error}")
     return None
+
+
+def _await_start(address: Address) -> None:
+    """It listens before it has opened its database, and a brief job would be over by then."""
+    with contextlib.suppress(OSError, psutil.Error):
+        left_s = psutil.Process(address.pid).create_time() + START_LIMIT_S - time.time()
+        if left_s > 0:
+            url = urlsplit(address.url)
+            with socket.create_connection((url.hostname, url.port or 80), READY_LIMIT_S) as probe:
+                probe.sendall(f"GET /healthz HTTP/1.0\r\nHost: {url.netloc}\r\n\r\n".encode())
+                probe.recv(1)
 
 
 def _start() -> Address:

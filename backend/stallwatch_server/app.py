@@ -18,7 +18,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from stallwatch import __version__
-from stallwatch_server import clock
+from stallwatch_server import clock, lag_watch
 from stallwatch_server.access import sign_in
 from stallwatch_server.access.gate import Gate
 from stallwatch_server.access.projects import check_project
@@ -50,9 +50,10 @@ from stallwatch_server.lag import Lag
 from stallwatch_server.plain_page import show_error
 from stallwatch_server.services import Services
 from stallwatch_server.settings import Settings
+from stallwatch_server.store import folding
 from stallwatch_server.store.database import Database, SlowReadError
 from stallwatch_server.store.purge import Purge
-from stallwatch_server.store.series import folding, retention
+from stallwatch_server.store.series import retention
 from stallwatch_server.store.team.presence import CHECK_IN_INTERVAL_S, Presence
 from stallwatch_server.store.writer import Writer
 from stallwatch_server.tasks import PeriodicTask
@@ -71,9 +72,7 @@ def create_app(settings: Settings, database: Database, public_url: str, url: str
     writer = Writer(database)
     presence = Presence(writer, f"{sockets.gethostname()} {url or public_url}")
     judge = Judge(database, writer, settings, clock.now(), presence)
-    services = Services(
-        settings, database, writer, presence, judge, Lag(writer, settings.behind_after)
-    )
+    services = Services(settings, database, writer, presence, judge, Lag(writer))
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -143,12 +142,15 @@ def _start_tasks(
     )
 
     judging = rounds.Rounds(database, services.judge, services.lag)
+    watch = lag_watch.LagWatch(services.lag, writer, presence.name, settings.behind_after)
     folder = folding.Folder(database, writer)
 
     def trim() -> bool:
         if not presence.is_mine("retention"):
             return False
-        return writer.submit(lambda c: retention.trim(c, limits, clock.now())).result()
+        return writer.submit(
+            lambda c: retention.trim(c, limits, clock.now()), routine=True
+        ).result()
 
     surveyor = survey.Surveyor(database, writer)
     purge = Purge(database, writer, surveyor.salvage)
@@ -161,6 +163,7 @@ def _start_tasks(
     return [
         PeriodicTask("check-in", CHECK_IN_INTERVAL_S, presence.check_in),
         PeriodicTask("judge", rounds.INTERVAL_S, judging.judge_due),
+        PeriodicTask("lag", lag_watch.INTERVAL_S, lambda: watch.check(clock.now())),
         PeriodicTask(
             "rollup",
             folding.INTERVAL_S,

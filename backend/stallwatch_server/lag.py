@@ -1,30 +1,34 @@
-"""How far the server's work lags behind the jobs, and whether people should know."""
+"""How far the server's work lags behind the jobs."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from stallwatch_server.store.writer import Writer
+from stallwatch._core.wording import duration
+from stallwatch_server.store.writer import Writer
 
 USUAL_WAIT_S = 1.0  # from a batch's arrival to its commit; the rules allow for this much
 REMEMBERED_S = 5.0  # a wait that has ended says how long the next may be
-CHECK_INTERVAL_S = 1.0
-CHECKS_TO_FALL_BEHIND = 3  # counted, so that waking from a suspension is no episode
-CATCH_UP_FACTOR = 3
 
 
 class Lag:
-    def __init__(self, writer: Writer, behind_after_s: float) -> None:
+    def __init__(self, writer: Writer) -> None:
         self.judged_until: float | None = None  # when the run that has waited longest fell due
         self.loop_due_at: float | None = None  # when the event loop should next come round
-        self.behind_since: float | None = None
-        self._writer, self._behind_after_s = writer, behind_after_s
+        self.behind_s: float | None = None  # the worst of the episode, while people are told of one
+        self._writer = writer
         self._waits: deque[tuple[float, float]] = deque()  # when, and how long; the longest first
         self._heard_until = 0.0
-        self._late_checks = 0
-        self._late_at = 0.0
+
+    @property
+    def notice(self) -> str | None:
+        """For the pages and `stallwatch status`."""
+        if self.behind_s is None:
+            return None
+        return (
+            f"The server is behind, by up to {duration(self.behind_s)}: what you see may be out "
+            "of date, and alerts may be late. Hangs are judged first."
+        )
 
     def seconds(self, now: float) -> float:
         """Of the slowest part: reading, storing or judging."""
@@ -46,16 +50,6 @@ class Lag:
         unheard_s = 2 * max(waits[0][1] - USUAL_WAIT_S, 0.0)
         self._heard_until = max(self._heard_until, now - unheard_s)
         return now - self._heard_until
-
-    def is_behind(self, now: float) -> bool:
-        """Call once a second. An episode ends only after a good while without much lag."""
-        lag_s, limit_s = self.seconds(now), self._behind_after_s
-        self._late_checks = self._late_checks + 1 if lag_s >= limit_s else 0
-        if lag_s >= limit_s / 2:
-            self._late_at = now
-        if self.behind_since is None:
-            return self._late_checks >= CHECKS_TO_FALL_BEHIND
-        return now - self._late_at < CATCH_UP_FACTOR * limit_s
 
     def _storing_s(self, now: float) -> float:
         return self._writer.waited_s + max(now - (self.loop_due_at or now), 0.0)

@@ -45,6 +45,7 @@ class Process:
     # The run's numbers for the ranks of its world. In its reports, these are numbered from 0.
     world: range | None = None
     memory: wire.Memory = field(default_factory=wire.Memory)
+    has_disconnected: bool = False  # a launcher closed its connection, and has not spoken since
 
     @property
     def first_rank(self) -> int:

@@ -45,10 +45,12 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def fleet_of(size: int, urls: Sequence[str]) -> Iterator[Fleet]:
-    """Yields once every rank has joined one of the servers."""
+def fleet_of(size: int, urls: Sequence[str], apart: bool = False) -> Iterator[Fleet]:
+    """Yields once every rank has joined one of the servers. ``apart``, each is a run of its own."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_play, args=(size, urls, theirs))
+    process = multiprocessing.get_context("spawn").Process(
+        target=_play, args=(size, urls, apart, theirs)
+    )
     process.start()
     theirs.close()
     try:
@@ -59,15 +61,18 @@ def fleet_of(size: int, urls: Sequence[str]) -> Iterator[Fleet]:
         process.join()
 
 
-def _play(size: int, urls: Sequence[str], channel: Connection) -> None:
+def _play(size: int, urls: Sequence[str], apart: bool, channel: Connection) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    asyncio.run(_Player(size).play(urls, channel))
+    asyncio.run(_Player(size, apart).play(urls, channel))
 
 
 class _Player:
-    def __init__(self, size: int) -> None:
-        self._ranks = [Rank(RUN_ID, number, size) for number in range(size)]
+    def __init__(self, size: int, apart: bool) -> None:
+        self._apart = apart
+        self._ranks = [
+            Rank(f"{RUN_ID}-{n}", n, 1) if apart else Rank(RUN_ID, n, size) for n in range(size)
+        ]
         self._unanswered: list[deque[tuple[int, float]]] = [deque() for _ in range(size)]
         self._delays_s: list[float] = []
         self._origin = time.monotonic()
@@ -108,7 +113,7 @@ class _Player:
             await asyncio.sleep(due - time.monotonic())
             due, now = due + 1, time.monotonic()
             at_s = now - self._origin
-            if now < self._onset:
+            if now < self._onset or (self._apart and rank.number != self._culprit):
                 batch = rank.training(at_s)
             else:
                 rank.step = self._last_step

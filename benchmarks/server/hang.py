@@ -21,7 +21,7 @@ TARGET_S = 15
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    times_s = [_time_to_webhook_s(folder / str(trial)) for trial in range(TRIALS)]
+    times_s = [time_to_webhook_s(folder / str(trial), RANKS, TRAINING_S) for trial in range(TRIALS)]
     yield Figure(
         f"A hang among {RANKS:,} ranks, onset to webhook",
         f"{min(times_s):.1f} to {max(times_s):.1f} s",
@@ -30,31 +30,35 @@ def measure(folder: Path) -> Iterator[Figure]:
     )
 
 
-def _time_to_webhook_s(home: Path) -> float:
+def time_to_webhook_s(home: Path, ranks: int, training_s: float, apart: bool = False) -> float:
+    culprit = CULPRIT % ranks
     received: list[dict[str, Any]] = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            alert = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if "server" not in alert:  # it may well say that it is behind
+                received.append(alert)
             self.send_response_only(204)
             self.end_headers()
 
     home.mkdir()
     with HTTPServer(("127.0.0.1", 0), Handler) as receiver:
-        receiver.timeout = LIMIT_S
+        receiver.timeout = 1
         hook = f"http://127.0.0.1:{receiver.server_port}"
         with (
             serving(home, STALLWATCH_WEBHOOK=hook, STALLWATCH_WEBHOOK_SECRET="bench") as server,
-            fleet_of(RANKS, [server.url]) as fleet,
+            fleet_of(ranks, [server.url], apart) as fleet,
         ):
-            time.sleep(TRAINING_S)
-            onset = fleet.hang(CULPRIT)
-            receiver.handle_request()
+            time.sleep(training_s)
+            onset = fleet.hang(culprit)
+            while not received and time.monotonic() - onset < LIMIT_S:
+                receiver.handle_request()
             took_s = time.monotonic() - onset
     named = [
         ([suspect["rank"] for suspect in finding["suspects"]], finding["location"]["line"])
         for finding in (alert["finding"] for alert in received)
     ]
-    if named != [([CULPRIT], STUCK_AT.line)]:
+    if named != [([0 if apart else culprit], STUCK_AT.line)]:
         raise RuntimeError(f"the webhook did not name the culprit and its line: {received}")
     return took_s

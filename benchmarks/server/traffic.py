@@ -67,7 +67,8 @@ class Rank:
         self.number, self.step, self.seq = number, 0, 0
         self.host, self.pid = f"node-{number // GPUS_PER_HOST}", 1000 + number
         self.uuid = f"GPU-{number:08x}-aaaa-bbbb-cccc-dddddddddddd"
-        self._identity = wire.Identity(run_id, run_id, rank=number, world_size=world_size)
+        self._rank = number % world_size  # ``number`` places it on a host and a GPU
+        self._identity = wire.Identity(run_id, run_id, rank=self._rank, world_size=world_size)
         self._noise = random.Random(number)
 
     def hello(self, at_s: float = 0.0) -> wire.Hello:
@@ -81,8 +82,8 @@ class Rank:
         times_s = [max(at_s - (steps[-1] - step) / STEPS_PER_S, 0) for step in steps]
         self.step = steps[-1]
         batch, second = self._batch(at_s, self._status("forward", 0.01)), self._pick()
-        for kind in ("steps", "logged") if self.number == 0 else ("steps",):
-            batch.tables.append(wire.Table(kind, str(self.number), times_s, second[kind], steps))
+        for kind in ("steps", "logged") if self._rank == 0 else ("steps",):
+            batch.tables.append(wire.Table(kind, str(self._rank), times_s, second[kind], steps))
         return batch
 
     def hanging(self, at_s: float, for_s: float, is_culprit: bool) -> wire.Batch:
@@ -108,9 +109,9 @@ class Rank:
         lanes: dict[SeriesKind, str] = {
             "gpu": self.uuid,
             "gpu_process": f"{self.uuid}/{self.pid}",
-            "allocator": f"{self.number}/0",
-            "process": str(self.number),
-            **({} if self.number % GPUS_PER_HOST else {"host": self.host}),
+            "allocator": f"{self._rank}/0",
+            "process": str(self._rank),
+            **({} if self._rank % GPUS_PER_HOST else {"host": self.host}),
         }
         second = self._pick()
         tables = [wire.Table(kind, lane, [at_s], second[kind]) for kind, lane in lanes.items()]

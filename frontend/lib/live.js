@@ -1,3 +1,4 @@
+import { toast } from "./page.js";
 import { address, get } from "./requests.js";
 
 const RETRY_MS = 1000;
@@ -12,6 +13,14 @@ function showConnection(lost) {
     ? `Connection lost at ${since}: this page is out of date. Reconnecting…`
     : "";
   if (lost) document.title = `Offline · ${document.title}`;
+}
+
+/** @param {string | null} notice the server's, while it lags */
+function showLag(notice) {
+  const banner = /** @type {HTMLElement} */ (document.getElementById("behind"));
+  if (banner.textContent === (notice ?? "")) return;
+  banner.textContent = notice;
+  if (!notice) toast("The server has caught up");
 }
 
 /**
@@ -51,7 +60,9 @@ export function follow(path, query, onData) {
       clearTimeout(timer);
       timer = setTimeout(retry, SILENCE_MS);
       showConnection(false);
-      data = { ...data, ...JSON.parse(event.data) };
+      const news = JSON.parse(event.data);
+      if ("behind" in news) showLag(news.behind);
+      data = { ...data, ...news };
       onData(data);
     };
   }

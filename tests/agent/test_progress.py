@@ -5,6 +5,7 @@ import pytest
 
 from stallwatch._core.wire import Progress
 from stallwatch._monitor.progress import Pace
+from stallwatch._probes.usual_times import Stoppages
 from support.agents import run_detail
 
 SCRIPT = Path(__file__).parent / "scripts" / "progress.py"
@@ -66,7 +67,7 @@ def test_progress_comes_from_whatever_really_knows_the_total(job, server):
 
 
 def test_the_pace_forgets_warm_up_takes_in_pauses_and_starts_anew_with_its_count():
-    pace, done = Pace(), 5000  # resumed
+    pace, done = Pace(Stoppages()), 5000  # resumed
 
     def read(now):
         return pace.per_s(Progress("one_cycle", done, 10**6), now)

@@ -25,7 +25,6 @@ from stallwatch._settings import PARSERS, Settings
 from stallwatch._telemetry.claims import fault_runners
 
 SHORT_EXIT_S = 0.3  # the ranks have waited for an absent or slow server already
-BRIEF_S = 1.0
 _BOOT_FOLDER = Path(__file__).parent.parent / "_boot"
 _FLAGS = {
     "server": ("URL", "where to report (default: the local server, started if need be)"),
@@ -133,10 +132,8 @@ def _follow(job: Job, settings: Settings, process_id: str) -> bool:
             note(f"nothing in the job restarted its hung ranks; exiting with {HANG_EXIT_CODE}")
     if killed:
         ending.exit_code, ending.signal, ending.stopped_by = HANG_EXIT_CODE, None, "on-hang"
-    # A command that ends at once leaves the link no time to connect.
-    keeps_up = link.keeps_up or time.monotonic() - origin < BRIEF_S
     link.send(wire.Batch(time.monotonic() - origin, ending=ending))
-    link.close(EXIT_LIMIT_S if keeps_up else SHORT_EXIT_S)
+    link.close(EXIT_LIMIT_S if link.keeps_up else SHORT_EXIT_S)
     if command is not None:
         has_failed = job.return_code != 0 and ending.stopped_by in (None, "SIGHUP")
         job.outwait(start_thread("on-fault", lambda: command.see_out(has_failed and not killed)))

@@ -7,6 +7,7 @@ from stallwatch._core.wire import Status
 
 DEFAULT_STALL_AFTER_S = 10.0
 PATIENT_FACTOR = 6  # outside forward, backward and the optimizer, long silences are common
+USUAL_FACTOR = 1.5
 CAP_WITHOUT_GROUP_S = 600.0
 
 
@@ -27,7 +28,9 @@ def working_phase(status: Status) -> phases.Phase:
 
 def usual_limit_s(status: Status) -> float:
     """No cap may cut a limit below this: healthy steps take nearly as long."""
-    return 1.5 * status.slowest_s.get(working_phase(status), 0.0)
+    return USUAL_FACTOR * max(
+        status.slowest_s.get(working_phase(status), 0.0), status.due_silence_s
+    )
 
 
 def quiet_limit_s(status: Status, stall_after_s: float) -> float:

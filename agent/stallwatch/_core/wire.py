@@ -266,6 +266,7 @@ class Status(_Message):
     # How much of the last seconds its loader workers spent on batches, and not waiting for work.
     loader_busy_share: Annotated[float, Meta(ge=0, le=1)] | None = None
     saved_s: Seconds = 0.0  # spent on checkpoints since the last step
+    due_silence_s: Seconds = 0.0  # the length of one that keeps a schedule, and is due about now
 
 
 class Collective(_Message):

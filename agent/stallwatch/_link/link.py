@@ -34,6 +34,7 @@ EXIT_LIMIT_S = 1.5
 LAST_WRITE_S = 0.15  # of the time at exit, this much is the spool's
 FIRST_RETRY_S = 0.25
 LONGEST_RETRY_S = 4.0
+WELCOME_POLL_S = 0.05
 SILENCE_LIMIT_S = 30.0  # without an acknowledgement, after which a connection counts as dead
 _TOPICS = ("server", "refused", "disk", "deleted")  # a job is warned of each once
 
@@ -64,7 +65,8 @@ class Link:
 
     @property
     def keeps_up(self) -> bool:
-        return self.connected and not self.outbox.is_late
+        """Nothing has had to wait so far, which is also true before the first connection."""
+        return not self.outbox.is_late
 
     def send(self, batch: wire.Batch) -> None:
         self.outbox.put(redacted(batch))
@@ -155,30 +157,48 @@ class Link:
 
     def _exchange(self, connection: ClientConnection) -> None:
         connection.send(wire.encode(self._hello()))
-        welcome = receive(connection, wire.Welcome, CONNECT_LIMIT_S)
+        welcome = self._await_welcome(connection)
         self.connected, self.server_revision = True, welcome.revision
         self.outbox.acknowledge(welcome.acked_seq)
         self.outbox.set_delivering(True)
         sent_seq, overtaken_at, silent_s = welcome.acked_seq, None, 0.0
+        said_last = False
         while self.outbox or not self._closing.is_set():
             self._wake.clear()
             now = time.monotonic()
             backlog = self.outbox.last_seq - sent_seq > 1 and len(self.outbox) > WINDOW_BATCHES
             if overtaken_at is None or (backlog and now - overtaken_at > 1):
                 overtaken_at = now
-                for payload in self.outbox.latest_reports():
-                    connection.send(payload)
+                self._send_latest_reports(connection)
             for seq, payload in self.outbox.after(sent_seq, WINDOW_BATCHES):
                 connection.send(payload)
                 sent_seq = seq
+            if self._closing.is_set() and sent_seq < self.outbox.last_seq and not said_last:
+                said_last = True  # it must not wait behind a full window
+                self._send_latest_reports(connection)
             if self.outbox:
                 # Counted, not read from the clock, which also runs while a job is suspended.
-                wait_s = 0.05 if backlog else 0.25
+                wait_s = 0.05 if backlog or self.outbox.is_late else 0.25
                 silent_s = 0.0 if self._take_ack(connection, wait_s) else silent_s + wait_s
                 if silent_s > SILENCE_LIMIT_S:
                     raise TimeoutError(f"it has acknowledged nothing for {silent_s:.0f} s")
             elif not self._closing.is_set():
                 self._wake.wait()
+
+    def _await_welcome(self, connection: ClientConnection) -> wire.Welcome:
+        """A process that is ending says its last word at once: a slow server reads it later."""
+        has_spoken = False
+        for _ in range(round(CONNECT_LIMIT_S / WELCOME_POLL_S)):
+            if self._closing.is_set() and not has_spoken:
+                has_spoken = True
+                self._send_latest_reports(connection)
+            with contextlib.suppress(TimeoutError):
+                return receive(connection, wire.Welcome, WELCOME_POLL_S)
+        raise TimeoutError(f"it has not answered in {CONNECT_LIMIT_S} s")
+
+    def _send_latest_reports(self, connection: ClientConnection) -> None:
+        for payload in self.outbox.latest_reports():
+            connection.send(payload)
 
     def _take_ack(self, connection: ClientConnection, limit_s: float) -> bool:
         with contextlib.suppress(TimeoutError):

@@ -40,6 +40,7 @@ from stallwatch._probes.loader_workers import SharedFile
 from stallwatch._probes.observed import observed
 from stallwatch._probes.step_timer import StepTimer
 from stallwatch._probes.timeline import timeline
+from stallwatch._probes.usual_times import UsualTimes
 from stallwatch._ray import worker as ray_worker
 from stallwatch._rows import Rows
 from stallwatch._settings import Settings
@@ -81,9 +82,10 @@ class Monitor:
         self._origin = time.monotonic()
         self._rows = Rows()
         self.logged = LoggedValues(self._rows)
-        self._timer = StepTimer(self._rows, Updates(self.logged.add_own, self.logged.non_finite))
+        usual, updates = UsualTimes(), Updates(self.logged.add_own, self.logged.non_finite)
+        self._timer = StepTimer(self._rows, updates, usual)
         framework_values.log = functools.partial(self.logged.log, by_user=False)
-        self.watchdog = Watchdog(self._timer, settings.stall_after)
+        self.watchdog = Watchdog(usual, settings.stall_after)
         act = self._end_hung_job if verdicts.ends_itself(settings, not standalone) else None
         restarts = settings.on_hang == "restart"
         self._verdicts = verdicts.Verdicts(settings, act, prints and not restarts)
@@ -98,7 +100,7 @@ class Monitor:
         self._output = Output(self._origin, settings.output != "off")
         self._sent_at = 0.0
         self._affinity = LoaderAffinity()
-        self._progress = ProgressReader()
+        self._progress = ProgressReader(usual.stoppages)
         self._sending = threading.RLock()
         self._stopped = threading.Event()
         self._witness: WitnessPipes | None = None
@@ -239,6 +241,7 @@ class Monitor:
         self._requests.take(ack, self._link.server_revision)
         if self._witness is not None and self._settings.on_fault:
             self._witness.pass_on(ack)
+        self.watchdog.is_called_hung |= ack.hang is not None
         self._verdicts.take(ack)
 
     def _end_hung_job(self, hang: wire.HangVerdict) -> None:
@@ -282,6 +285,8 @@ class Monitor:
         watches = timeline.active and self._ending is None
         all_sent = not (self._link.connected and self._link.outbox)
         stall = guarded(self.watchdog.check)(now, all_sent) if watches else None
+        if watches:
+            guarded(self.watchdog.discount_hang)(now, self._role, self._link.connected)
         if self._requests.wants_stall:
             self._requests.wants_stall = False
             stall = stall or self.watchdog.look(now)

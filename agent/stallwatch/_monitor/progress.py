@@ -9,6 +9,7 @@ from stallwatch._guard import guarded
 from stallwatch._probes.passes import Pass, passes
 from stallwatch._probes.plans import Schedule, plans
 from stallwatch._probes.timeline import timeline
+from stallwatch._probes.usual_times import Stoppages
 
 MIN_PACE_S, MAX_PACE_S = 3.0, 3600.0
 SCHEDULES_AGREE_WITHIN = 0.02
@@ -18,7 +19,8 @@ MAX_STEPS_A_COUNT = 64  # a trainer may make several updates for one batch
 class Pace:
     """Over the later half of the time so far: that leaves out warm-up, and takes in evaluation."""
 
-    def __init__(self) -> None:
+    def __init__(self, stoppages: Stoppages) -> None:
+        self._stoppages = stoppages
         self._source: str | None = None
         self._share = 0.0  # not the count: a trainer with two limits may change its unit
         self._began_at = 0.0
@@ -31,13 +33,19 @@ class Pace:
         elif share > self._share:
             self._began_at = self._began_at if advances else now
             advances.append((now, share))
-            since = now - min(max((now - self._began_at) / 2, MIN_PACE_S), MAX_PACE_S)
-            while len(advances) > 2 and advances[1][0] <= since:
+            span_s = min(max(self._running_s(self._began_at, now) / 2, MIN_PACE_S), MAX_PACE_S)
+            while len(advances) > 2 and self._running_s(advances[1][0], now) >= span_s:
                 advances.popleft()
         self._source, self._share = progress.source, share
-        if not advances or (span_s := advances[-1][0] - advances[0][0]) < MIN_PACE_S:
+        if (
+            not advances
+            or (span_s := self._running_s(advances[0][0], advances[-1][0])) < MIN_PACE_S
+        ):
             return None
         return (progress.total or 0) * (advances[-1][1] - advances[0][1]) / span_s
+
+    def _running_s(self, first: float, last: float) -> float:
+        return last - first - self._stoppages.within_s(first, last)
 
 
 def _share_of(progress: Progress) -> float:
@@ -128,9 +136,9 @@ def _of_epoch(one: Pass, drawn: int) -> Progress | None:
 
 
 class ProgressReader:
-    def __init__(self) -> None:
+    def __init__(self, stoppages: Stoppages) -> None:
         self._trainer, self._schedules, self._loaders = _Trainer(), _Schedules(), _Loaders()
-        self._pace = Pace()
+        self._pace = Pace(stoppages)
 
     @guarded
     def read(self, now: float) -> Progress | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections import defaultdict, deque
 from typing import Generic, TypeVar, cast
 
@@ -25,11 +24,9 @@ from stallwatch._probes.timeline import (
     Update,
     WaitingFor,
 )
+from stallwatch._probes.usual_times import STEP, UsualTimes
 from stallwatch._rows import Row, Rows
 
-RECENT_STEPS = 64
-STEPS_TO_LEARN = 3
-TYPICAL_STEPS = 9
 # Forward without gradients on a training batch: a teacher if it comes every step, else evaluation.
 _NO_GRAD = cast("Phase", "no_grad")  # only until the step is closed
 _Part = TypeVar("_Part")
@@ -48,8 +45,8 @@ class _Durations(Generic[_Part]):
 
 
 class StepTimer:
-    def __init__(self, rows: Rows, updates: Updates) -> None:
-        self._rows, self._updates = rows, updates
+    def __init__(self, rows: Rows, updates: Updates, usual: UsualTimes) -> None:
+        self._rows, self._updates, self._usual = rows, updates, usual
         self._phase: Phase = phases.OTHER
         self._since = 0.0
         self._begun = False
@@ -61,29 +58,6 @@ class StepTimer:
         self._had_no_grad = False
         self._totals: defaultdict[Column, float] = defaultdict(float)
         self._replicas: dict[int, dict[Column, float]] = {}
-        self._slowest: deque[dict[str, float]] = deque([{}], maxlen=2)
-        self._first_steps: dict[str, float] = {}  # the longest stays, until there are enough steps
-        self._recent_steps_s: deque[float] = deque(maxlen=TYPICAL_STEPS)
-        self._longest_pause_s = 0.0
-
-    @property
-    def longest_pause_s(self) -> float:
-        """Until the phases are learned, any long stay may come again."""
-        stays = self._first_steps.values() if self._step < STEPS_TO_LEARN else ()
-        return max([self._longest_pause_s, *stays])
-
-    def typical_step_s(self) -> float:
-        return statistics.median(list(self._recent_steps_s) or [0.0])
-
-    def longest_stay_s(self, phase: Phase) -> float:
-        return (self.slowest_s() or self._first_steps).get(phase, 0.0)
-
-    def slowest_s(self) -> dict[str, float]:
-        """The longest recent stay in each phase, once there are enough steps to say."""
-        if self._step < STEPS_TO_LEARN:
-            return {}
-        spans = [dict(span) for span in list(self._slowest)]
-        return {name: max(s.get(name, 0.0) for s in spans) for span in spans for name in span}
 
     def read(self, marks: deque[Mark]) -> None:
         for _ in range(len(marks)):
@@ -105,17 +79,7 @@ class StepTimer:
         self._batch.add(column, host_ms, device_ms)
         if self._waiting_for is not None:
             self._waits.add(self._waiting_for, host_ms, device_ms)
-        seconds = max(host_ms, device_ms or 0.0) / 1000
-        self._learn(phase, seconds)
-        if self._step < STEPS_TO_LEARN and seconds > self._first_steps.get(phase, 0.0):
-            self._first_steps = {**self._first_steps, phase: seconds}
-        if self._step and phase not in (*phases.COMPUTE, phases.GRAPH, phases.WAIT):
-            self._longest_pause_s = max(self._longest_pause_s, seconds)
-
-    def _learn(self, name: str, seconds: float) -> None:
-        # The first step compiles, tunes and allocates: it says nothing about the later ones.
-        if self._step and seconds >= self._slowest[-1].get(name, 0.0):
-            self._slowest[-1][name] = seconds
+        self._usual.learn(phase, self._since, max(host_ms, device_ms or 0.0) / 1000)
 
     def _take_note(self, note: Note, at: float) -> None:
         if isinstance(note, StepEnd):
@@ -188,11 +152,8 @@ class StepTimer:
             self._rows.add("steps", at, row, step=end.step)
             for index, replica in self._replicas.items():
                 self._rows.add("replicas", at, replica, step=end.step, part=index)
-            self._learn("step", step_ms / 1000)
-            if self._step:
-                self._recent_steps_s.append(step_ms / 1000)
+            self._usual.learn(STEP, began_at, step_ms / 1000)
         self._begun, self._step = True, end.step
         self._totals.clear()
         self._replicas.clear()
-        if end.step % RECENT_STEPS == 0:
-            self._slowest.append({})
+        self._usual.end_step(end.step, at)

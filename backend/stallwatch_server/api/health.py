@@ -16,6 +16,7 @@ UNHEALTHY_AFTER_S = 30.0
 class Health(BaseModel):
     status: str
     failing_rules: list[str]
+    lag_s: float
     version: str
 
 
@@ -26,6 +27,9 @@ async def health(request: Request, response: Response) -> Health:
     server = request.app.state.services
     failing = sorted(server.judge.failing_rules)
     status = "some rules fail" if failing else "ok"  # still 200: a restart would not mend them
+    if server.lag.behind_s is not None:  # nor this
+        status = "behind"
     if server.writer.is_failing or clock.now() - server.presence.checked_in_at > UNHEALTHY_AFTER_S:
         response.status_code, status = 503, "the database takes no writes"
-    return Health(status=status, failing_rules=failing, version=__version__)
+    lag_s = round(server.lag.seconds(clock.now()), 1)
+    return Health(status=status, failing_rules=failing, lag_s=lag_s, version=__version__)

@@ -95,6 +95,7 @@ class Ranks(Reply):
 
 class Push(Reply):
     now: float = Field(default_factory=clock.now)
+    behind: str | None = None  # a sentence, while the server lags
 
 
 @dataclass(frozen=True, kw_only=True)

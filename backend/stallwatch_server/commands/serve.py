@@ -16,6 +16,7 @@ import uvicorn
 from stallwatch._cli.support import CommandError, local_server
 from stallwatch._core.addresses import is_loopback
 from stallwatch._core.wire import MAX_MESSAGE_BYTES
+from stallwatch._spool import pickup
 from stallwatch_server import links
 from stallwatch_server.app import create_app
 from stallwatch_server.commands.configuration import DB_HELP, open_database, read_settings
@@ -114,6 +115,9 @@ def _serve(settings: Settings, background: bool) -> None:
 
         if background:
             stack.callback(PeriodicTask("idle check", 1, exit_if_idle).stop)
+        if settings.db is None and not settings.needs_sign_in:
+            fetching = PeriodicTask("spool pickup", pickup.INTERVAL_S, pickup.Pickup(url).fetch)
+            stack.callback(fetching.stop)
         _announce(settings, database, public_url)
         collect_garbage_rarely()
         server.run([listener])

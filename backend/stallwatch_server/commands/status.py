@@ -107,7 +107,7 @@ def _watch(first: RunList, load: Callable[[], RunList]) -> Iterator[RunList | st
 
 
 def _gist(listing: RunList) -> object:
-    return [
+    return listing.behind is None, [
         (run.id, run.state, run.verdict.tone, [(f.id, f.acknowledged_at) for f in run.findings])
         for run in listing.runs
     ]
@@ -119,7 +119,7 @@ def _as_json(listing: RunList, url: str) -> dict[str, Any]:
         | {"verdict": run.verdict.title, "url": f"{url}/runs/{run.id}"}
         for run in listing.runs
     ]
-    return {"runs": runs}
+    return {"runs": runs, **({"behind": listing.behind} if listing.behind else {})}
 
 
 def _error(reason: str) -> Text:
@@ -135,6 +135,8 @@ def _as_text(listing: RunList, client: Client) -> Text:
     parts = [Text("\n  ").join([_headline(run, listing.now), *_details(run, url)]) for run in runs]
     if more := listing.matches - len(runs):
         parts.append(Text(f"{more} more; see --limit", "dim"))
+    if listing.behind:
+        parts.insert(0, plain(listing.behind, _STYLES["warning"]))
     return Text("\n\n").join(parts)
 
 

@@ -77,7 +77,9 @@ def run_state(snapshot: Snapshot, hung: bool, now: float, thresholds: Thresholds
     if not is_over(snapshot, now, thresholds):
         reporting = [rank for rank in snapshot.ranks if not rank.has_ended] or launchers
         if not _in_contact(reporting, now, thresholds) and not is_suspended(snapshot, now):
-            return "no_contact"
+            # With no rank, there is no witness to tell of a launcher that was killed.
+            is_gone = not snapshot.ranks and any(p.has_disconnected for p in launchers)
+            return "stopped" if is_gone else "no_contact"
         return "hung" if hung else "running"
     if _in_contact(launchers, now, thresholds):
         return "running"  # the command goes on, and may start the ranks again

@@ -8,14 +8,15 @@ from concurrent.futures import Future
 
 import msgspec
 import sqlalchemy as sa
-from fastapi import WebSocket, WebSocketDisconnect
+from fastapi import WebSocket, WebSocketDisconnect, status
 
 from stallwatch._core import wire
 from stallwatch_server import clock
 from stallwatch_server.ingest.messages import Inbox, Message, check_hello, refusal_for, send
 from stallwatch_server.services import Services
+from stallwatch_server.snapshot import FRESH_S
 from stallwatch_server.store.database import RefusedError
-from stallwatch_server.store.ingest.batches import Delivery
+from stallwatch_server.store.ingest.batches import Delivery, note_closed
 from stallwatch_server.store.ingest.packed_batch import PackedBatch, pack_batch
 from stallwatch_server.store.ingest.registration import register
 from stallwatch_server.store.team import lockouts
@@ -30,6 +31,7 @@ class LiveConnection:
         self._keys: dict[str, int] = {}  # by process id
         self._first_id = ""
         self._admitted: set[str] = set()  # with those that wait for their welcome
+        self._read_at, self._silent_s = clock.now(), 0.0  # the latter when the connection ended
         self._storing: dict[str, Future[wire.Ack]] = {}  # by process id
         self._waiting: asyncio.Queue[wire.Hello | PackedBatch | Exception] = asyncio.Queue(
             MAX_WAITING_BATCHES
@@ -43,6 +45,10 @@ class LiveConnection:
         try:
             # In a task of its own, or each batch would resume the framework's whole call chain.
             await asyncio.create_task(self._take_waiting())
+        except WebSocketDisconnect as closed:
+            if first.role == "launcher":
+                await self._note_closed(closed.code)
+            raise
         finally:
             reader.cancel()
             self._admitted.clear()
@@ -52,11 +58,19 @@ class LiveConnection:
         try:
             while True:
                 item = _packed(await self._inbox.receive())
+                self._read_at = clock.now()
                 if isinstance(item, PackedBatch) and item.is_urgent:
                     self._server.writer.hurry(self._storing.values())
                 await self._waiting.put(item)
         except Exception as error:
+            self._silent_s = clock.now() - self._read_at
             await self._waiting.put(error)
+
+    async def _note_closed(self, code: int) -> None:
+        """A close right after a message is the peer's. A dead host or network lets it time out."""
+        key, now = self._keys.get(self._first_id), clock.now()
+        if key is not None and self._silent_s <= FRESH_S and code != status.WS_1012_SERVICE_RESTART:
+            await self._server.write(lambda connection: note_closed(connection, key, now))
 
     async def _take_waiting(self) -> None:
         """One write at a time, of all that came meanwhile: a failed one is then never skipped."""

@@ -7,7 +7,7 @@ import contextlib
 import time
 
 import msgspec
-from fastapi import WebSocket, WebSocketDisconnect
+from fastapi import WebSocket, WebSocketDisconnect, status
 
 from stallwatch._core import wire
 from stallwatch_server import clock
@@ -46,7 +46,7 @@ class Inbox:
         except RuntimeError:  # as in send
             raise WebSocketDisconnect from None
         if event["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
+            raise WebSocketDisconnect(event.get("code", status.WS_1006_ABNORMAL_CLOSURE))
         if (payload := event.get("bytes")) is None:
             raise RefusedError(
                 "malformed message: expected MessagePack in a binary frame, got text"

@@ -18,6 +18,7 @@ from stallwatch._monitor.progress import ProgressReader
 from stallwatch._probes.passes import passes
 from stallwatch._probes.plans import plans
 from stallwatch._probes.timeline import timeline
+from stallwatch._probes.usual_times import Stoppages
 
 torch.set_num_threads(1)
 DATA, FOLDER = torch.randn(40, 4), tempfile.mkdtemp(dir=".")
@@ -31,7 +32,7 @@ class Watch:
         if not goes_on:
             timeline.step, passes.has_loaded_optimizer, plans.read_trainer = 0, False, None
         gc.collect()  # the last loop's optimizer would go on ending the steps
-        self.reader, self.readings = ProgressReader(), seen.setdefault(name, [])
+        self.reader, self.readings = ProgressReader(Stoppages()), seen.setdefault(name, [])
 
     def look(self):
         progress = self.reader.read(len(self.readings))

@@ -58,7 +58,9 @@ def training(waits_for_the_server):
     if os.fork() == 0:
         os._exit(0)
     os.wait()
-    while waits_for_the_server and not lifecycle.monitor._link.keeps_up:
+    while waits_for_the_server and not (
+        lifecycle.monitor._link.connected and lifecycle.monitor._link.keeps_up
+    ):
         time.sleep(0.01)
     leave()
     stallwatch.finish()

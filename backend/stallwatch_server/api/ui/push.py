@@ -58,6 +58,7 @@ async def _keep_current(socket: WebSocket, server: Services, load: Callable[[], 
             server.note_use()
             started = time.monotonic()
             data = await asyncio.to_thread(lambda: load().model_dump())
+            data["behind"] = server.lag.notice
             news = {key: value for key, value in data.items() if sent.get(key, ...) != value}
             await socket.send_text(msgspec.json.encode(news).decode())
             sent = data

@@ -55,7 +55,12 @@ def read_runs(server: Server, viewer: Viewer, choice: Annotated[Choice, Query()]
         projects = search.project_names(connection, viewer.projects)
     runs = [row for run_id in ids if (row := _row(server.database, run_id))]
     return RunList(
-        runs=runs, counts=counts, matches=matches, page_size=choice.page_size, projects=projects
+        runs=runs,
+        counts=counts,
+        matches=matches,
+        page_size=choice.page_size,
+        projects=projects,
+        behind=server.lag.notice,
     )
 
 

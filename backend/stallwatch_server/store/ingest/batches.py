@@ -17,6 +17,7 @@ from stallwatch_server.store.ingest.registration import adopt_identity
 from stallwatch_server.store.output.writing import OutputWriter
 from stallwatch_server.store.records import requests
 from stallwatch_server.store.records.deletion import DeletedError
+from stallwatch_server.store.records.snapshots import CLOSED
 from stallwatch_server.store.schema import attempts, processes, reports, runs
 from stallwatch_server.store.series.catalog import Catalog
 from stallwatch_server.store.series.chunks import ChunkWriter
@@ -132,6 +133,13 @@ def store_deliveries(
     _write_progress(connection, list(senders.values()), live)
     asked = requests.current(connection, now)
     return [_ack(senders[delivery.process_key], asked) for delivery in deliveries]
+
+
+def note_closed(connection: sa.Connection, process_key: int, now: float) -> None:
+    """Kept among its reports, as the one that the server makes for it."""
+    if connection.scalar(sa.select(sa.exists().where(processes.c.key == process_key))):
+        row = {"process_key": process_key, "kind": CLOSED, "at_s": now, "received_at": now}
+        _write_reports(connection, [{**row, "body": b""}])
 
 
 def _in_runs_numbering(tables: list[PackedTable], sender: _Sender) -> list[PackedTable]:

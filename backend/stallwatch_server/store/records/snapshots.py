@@ -37,6 +37,7 @@ _TYPES: dict[str, Any] = {
 _DECODERS = {kind: msgspec.msgpack.Decoder(type_).decode for kind, type_ in _TYPES.items()}
 _EVERY_SECOND = ("status", "gpus")  # the others are long, and rarely change
 
+CLOSED = "closed"  # in place of a kind of report: the process closed its connection
 _FEW_PROCESSES = 500  # that one query may name
 
 _Version = tuple[int, str, float]  # of a report: its process's key, its kind and its at_s
@@ -78,6 +79,8 @@ def _load(connection: sa.Connection, queries: _Queries, parent_key: int) -> list
                 said[kind] = _DECODERS[kind](body) if body else decoded[key, kind, at_s]
             if kind == "status":
                 said["backlog_s"] = at_s - acked_at_s
+            elif kind == CLOSED:
+                said["has_disconnected"] = arrived_at >= heard_at
         loaded.append(
             Process(rank, host, pid, origin_at, heard_at, reported_at, received_at, **said)
         )

@@ -6,14 +6,14 @@ bucket is rewritten once for all ranks. Readers add the chunks that are still qu
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
 from stallwatch_server.store.database import overwriting
-from stallwatch_server.store.schema import chunks, rollups, series, unfolded_chunks
+from stallwatch_server.store.schema import chunks, processes, rollups, series, unfolded_chunks
 from stallwatch_server.store.series import packing
 from stallwatch_server.store.series.buckets import Buckets
 from stallwatch_server.store.series.catalog import Series, series_by_key
@@ -58,9 +58,17 @@ def widths_of(source: Series) -> list[int]:
     return [width for width in WIDTHS if width >= source.finest_width]
 
 
-def queued_chunks(connection: sa.Connection, limit: int) -> list[Queued]:
-    """The oldest first."""
+def queued_chunks(
+    connection: sa.Connection, limit: int, process_keys: Collection[int] | None = None
+) -> list[Queued]:
+    """The oldest first; with ``process_keys``, only those of their attempts."""
     oldest = sa.select(unfolded_chunks).order_by("chunk_key").limit(limit)
+    if process_keys is not None:
+        theirs = sa.select(processes.c.attempt_key).where(processes.c.key.in_(process_keys))
+        own = chunks.c.key == unfolded_chunks.c.chunk_key, series.c.attempt_key.in_(theirs)
+        oldest = oldest.where(
+            sa.select(chunks.c.key).join(series).where(*own).correlate(unfolded_chunks).exists()
+        )
     found = sa.select(chunks.c.key, chunks.c.series_key, sa.func.length(chunks.c.data))
     return sorted(Queued(*row) for row in connection.execute(found.where(chunks.c.key.in_(oldest))))
 
@@ -72,9 +80,9 @@ def fitting(queued: Sequence[Queued]) -> list[int]:
     return [chunk.key for chunk in queued[:count]]
 
 
-def fold(connection: sa.Connection) -> bool:
+def fold(connection: sa.Connection, process_keys: Collection[int] | None = None) -> bool:
     """Count the oldest queued chunks into the rollups, and say whether to call again."""
-    queued = queued_chunks(connection, FOLD_LIMIT_CHUNKS + 1)
+    queued = queued_chunks(connection, FOLD_LIMIT_CHUNKS + 1, process_keys)
     fold_chunks(connection, keys := fitting(queued))
     return len(keys) < len(queued)
 

@@ -19,7 +19,7 @@ class Presence:
     def __init__(self, writer: Writer, name: str) -> None:
         """Under the same ``name``, a restarted server takes up its share of the work at once."""
         self._writer = writer
-        self._name = name
+        self.name = name
         self.present = [name]
         self.checked_in_at = self._since = clock.now()
 
@@ -29,12 +29,12 @@ class Presence:
         self._since, self.checked_in_at = self.listening_since(now), now
 
     def check_out(self) -> None:
-        self._writer.submit(lambda c: c.execute(servers.delete().filter_by(name=self._name)))
+        self._writer.submit(lambda c: c.execute(servers.delete().filter_by(name=self.name)))
 
     def _record_heartbeat(self, connection: sa.Connection) -> list[str]:
         now = clock.now()
         insert = overwriting(connection.dialect.name, servers, "seen_at")
-        connection.execute(insert, {"name": self._name, "seen_at": now})
+        connection.execute(insert, {"name": self.name, "seen_at": now})
         connection.execute(servers.delete().where(servers.c.seen_at < now - ABSENT_AFTER_S))
         return list(connection.execute(sa.select(servers.c.name)).scalars())
 
@@ -48,4 +48,4 @@ class Presence:
         def draw(name: str) -> bytes:
             return hashlib.sha256(f"{name} {task}".encode()).digest()
 
-        return max(self.present, key=draw) == self._name
+        return max(self.present, key=draw) == self.name

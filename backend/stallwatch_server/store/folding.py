@@ -16,7 +16,7 @@ from stallwatch_server.store.series import rollups
 from stallwatch_server.store.writer import Writer
 
 INTERVAL_S = 5.0
-SLICE_S = 0.1
+SLICE_S, REST_S = 0.1, 0.4
 MAX_PASS_CHUNKS = 200_000
 
 
@@ -27,7 +27,9 @@ class Folder:
 
     def fold_slice(self) -> bool:
         """Says whether to call again."""
-        if not self._pass:
+        if self._pass:
+            time.sleep(REST_S)
+        else:
             self._plan()
         if self._pass:
             for _ in range(self._writer.submit(self._fold, routine=True).result()):
