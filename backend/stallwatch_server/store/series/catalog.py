@@ -15,7 +15,7 @@ from stallwatch_server.store.series.packing import is_wide
 
 MAX_COLUMNS = 1024
 MAX_KINDS = 64
-_MAX_CACHED = 1024
+_MAX_CACHED = 65_536  # more than all live runs have, or each commit would load them all again
 _BY_KEY = sa.select(series).where(series.c.key == sa.bindparam("key"))
 _BY_KIND = sa.select(series).where(
     series.c.attempt_key == sa.bindparam("attempt_key"), series.c.kind == sa.bindparam("kind")
