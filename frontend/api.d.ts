@@ -301,6 +301,7 @@ export interface Failure {
 }
 export interface Fleet {
   now: number;
+  behind: string | null;
   gpus: FleetGpu[];
   retired: RetiredHost[];
 }
@@ -512,11 +513,13 @@ export interface Restart {
 }
 export interface RunChoices {
   now: number;
+  behind: string | null;
   runs: Run[];
   matches: number;
 }
 export interface RunDetail {
   now: number;
+  behind: string | null;
   run: Run;
   verdict: Verdict;
   findings: RunFinding[];
@@ -615,6 +618,7 @@ export interface RunHours {
 }
 export interface RunList {
   now: number;
+  behind: string | null;
   runs: RunRow[];
   counts: {
     [k: string]: number;
@@ -701,6 +705,7 @@ export interface Traces {
 }
 export interface UnknownRun {
   now: number;
+  behind: string | null;
   run: null;
 }
 export interface Thread {
