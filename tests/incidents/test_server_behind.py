@@ -18,7 +18,7 @@ from stallwatch_server.lag import Lag
 from stallwatch_server.lag_watch import LagWatch
 from stallwatch_server.store import folding
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.records import alerts, findings, runs
+from stallwatch_server.store.records import alerts, findings
 from stallwatch_server.store.series import rollups
 from stallwatch_server.store.writer import FEWEST_ROUTINE_JOBS, Writer
 from support.agents import step_table
