@@ -25,7 +25,9 @@ def hang_until_told(server, slack):
             stall = wire.Stall(50, 250, STACK) if quiet_s > 2 else None
             rank.ask(wire.Batch(quiet_s, seq, status=status, stall=stall))
             time.sleep(0.2)
-    return time.monotonic() - onset
+        took_s = time.monotonic() - onset
+        rank.ask(wire.Batch(took_s, seq + 1, ending=wire.Ending(exit_code=0)))
+    return took_s
 
 
 def report_from_all(server, greetings, seq, reports_of):

@@ -35,7 +35,6 @@ def test_the_pages_say_that_slack_is_down_or_refuses(tmp_path, cleanup, browser)
         expect(notice).to_contain_text("2 alerts could not be delivered")
         row = notice.get_by_role("listitem").filter(has_text="<i>ours: Rank 1")
         expect(row).to_contain_text("To slack: no answer (ConnectError). The server keeps trying.")
-        tab.screenshot(path=tmp_path / "down.png")
 
         keys = {"keys": [alert["key"] for alert in undelivered(server)]}
         outsider = server.token("admin", "cy", "speech")
@@ -48,7 +47,7 @@ def test_the_pages_say_that_slack_is_down_or_refuses(tmp_path, cleanup, browser)
 
         slack = cleanup(SlackReceiver(port=port))
         slack.failures += [(410, "channel_is_archived", {})] * 100
-        tab.evaluate("document.querySelector('#failed-alerts button').click()")
+        row.get_by_role("button", name="Retry").click()
         expect(row).to_contain_text("HTTP 410 channel_is_archived")
 
     with visit(browser, ours.url, other) as tab:

@@ -72,6 +72,8 @@ class Dispatcher:
 
     def deliver(self, route: Route) -> bool:
         """Sends the next message, if the destination is free. Says whether it tried."""
+        if route.name not in self._requeued_at:
+            exchange.warm_up()
         self._record_last_try(route)
         self._requeue_refused(route)
         if self._stopping.is_set() or (batch := self._next_batch(route)) is None:

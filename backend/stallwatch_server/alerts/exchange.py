@@ -62,9 +62,14 @@ def post(
     return exchange
 
 
+def warm_up() -> None:
+    """Loads certificates and modules, which would otherwise delay the first alert."""
+    httpx.AsyncClient(verify=_certificates(), trust_env=False)
+
+
 @functools.cache
 def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()  # which takes longer than most requests
+    return httpx.create_ssl_context()
 
 
 async def _talk(

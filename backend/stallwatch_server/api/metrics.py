@@ -82,7 +82,9 @@ def _of_runs(connection: sa.Connection, projects: _Projects) -> Iterator[Metric]
         {tuple(k): n for k, n in still_open.items()},
     )
     outbox = alerts.count_by_state(connection, projects)
-    yield _by_state("alerts", "Alerts in the outbox.", ("waiting", "sent", "failed"), outbox)
+    yield _by_state(
+        "alerts", "Alerts in the outbox.", ("waiting", "sent", "failed", "unconfirmed"), outbox
+    )
 
 
 def _of_gpus(connection: sa.Connection, projects: _Projects) -> Iterator[Metric]:
