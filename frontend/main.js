@@ -1,3 +1,4 @@
+import { keepScroll } from "./lib/scroll.js";
 import { startTheme } from "./lib/theme.js";
 import { watchFailedAlerts } from "./parts/failed-alerts.js";
 import { showViewer } from "./parts/viewer.js";
@@ -14,6 +15,7 @@ const path = location.pathname.slice(new URL(document.baseURI).pathname.length);
 const [section, runId, , findingId] = path.split("/");
 
 startTheme();
+keepScroll();
 document.querySelector(`[data-view="${section || "runs"}"]`)?.setAttribute("aria-current", "page");
 if (findingId) showFinding(main, runId, findingId);
 else if (runId) showRun(main, runId);

@@ -1,3 +1,5 @@
+import { retried } from "./retry.js";
+
 /** @typedef {Record<string, string | number | string[] | null | undefined>} Query */
 
 const TIMEOUT_MS = 30_000;
@@ -12,22 +14,43 @@ export function address(path, query = {}) {
   return url;
 }
 
+/** Its cause is the status, by which a refusal is told from a failure. @param {number} status @param {any} body */
+function errorOf(status, body) {
+  const said = Array.isArray(body?.detail) ? body.detail[0]?.msg : body?.detail;
+  return new Error(typeof said === "string" ? said : `error ${status}`, { cause: status });
+}
+
 /** @param {URL} url @param {RequestInit} options */
 async function request(url, options) {
-  const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS), ...options });
+  const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS), ...options }).catch(
+    () => Promise.reject(new Error("the server did not answer")),
+  );
   if (reply.status === 401) {
     const next = location.href.slice(document.baseURI.length);
     location.assign(address("sign-in", { next }));
   }
-  const body = await reply.json().catch(() => null);
-  if (reply.ok) return body;
-  const said = Array.isArray(body?.detail) ? body.detail[0]?.msg : body?.detail;
-  const reason = typeof said === "string" ? said : `error ${reply.status}`;
-  throw new Error(reason, { cause: reply.status });
+  const body = await reply.json().catch(() => undefined);
+  if (!reply.ok) throw errorOf(reply.status, body);
+  if (body === undefined && !options.method) throw new Error("the server's answer was cut short");
+  return body ?? null;
 }
 
-/** @param {string} path @param {Query} query @returns {Promise<any>} */
-export const get = (path, query = {}) => request(address(path, query), {});
+/** For a caller that asks again by itself. @param {string} path @param {Query} query @returns {Promise<any>} */
+export const getOnce = (path, query = {}) => request(address(path, query), {});
+
+/** Asks until there is an answer or a refusal. @param {string} path @param {Query} query @param {import("./retry.js").Options} options @returns {Promise<any>} */
+export const get = (path, query = {}, options = {}) => retried(() => getOnce(path, query), options);
+
+/** Blocks the page, because a browser that is about to print waits for nothing else. @param {string} path @param {Query} query @returns {Promise<any>} */
+export async function getAtOnce(path, query = {}) {
+  // A blocking request can have no timeout.
+  if (document.body.classList.contains("offline")) throw new Error("the connection is lost");
+  const reply = new XMLHttpRequest();
+  reply.open("GET", address(path, query), false);
+  reply.send();
+  if (reply.status !== 200) throw errorOf(reply.status, null);
+  return JSON.parse(reply.responseText);
+}
 
 /** @param {string} path @param {Blob} body */
 export const upload = (path, body) =>

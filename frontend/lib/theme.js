@@ -1,5 +1,7 @@
 /** Light and dark. The colours themselves are in styles/base.css. */
 
+import { isPrinting, onPrintChange } from "./print.js";
+
 const KEY = "stallwatch-theme";
 const WORKER_COLOURS = 8;
 const system = matchMedia("(prefers-color-scheme: dark)");
@@ -27,15 +29,19 @@ function remembered(choice = null) {
 
 export function startTheme() {
   const toggle = /** @type {HTMLElement} */ (document.getElementById("theme"));
+  /** @type {string | null} */
+  let chosen = null;
   /** @param {string | null} choice */
   function apply(choice) {
-    const dark = choice ? choice === "dark" : system.matches;
+    chosen = choice;
+    const dark = !isPrinting() && (choice ? choice === "dark" : system.matches);
     document.documentElement.dataset.theme = dark ? "dark" : "light";
     toggle.textContent = dark ? "Light" : "Dark";
     toggle.setAttribute("aria-label", `${toggle.textContent} theme`);
     toggle.onclick = () => apply(remembered(dark ? "light" : "dark"));
     dispatchEvent(new Event("themechange"));
   }
+  onPrintChange(() => apply(chosen));
   system.onchange = () => apply(remembered());
   apply(remembered());
 }

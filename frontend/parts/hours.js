@@ -151,9 +151,10 @@ export function runHours(runId) {
   async function update(run, now) {
     const isQuiet = now - run.heard_at > 120;
     if (performance.now() - askedAt < REFRESH_MS * (isQuiet ? 20 : 1)) return;
-    askedAt = performance.now();
+    askedAt = Infinity; // one request at a time, however long it is retried
     /** @type {import("../api.d.ts").RunHours | null} */
     const hours = await get(`api/v1/runs/${runId}/hours`).catch(() => null);
+    askedAt = performance.now();
     if (!hours || !spentOf(hours).length) return;
     const count = hours.attempts.length;
     const project = `hours?${new URLSearchParams({ project: run.project })}`;

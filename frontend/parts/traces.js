@@ -97,8 +97,7 @@ export function traces(runId) {
     const reply = await get(path).catch(() => null);
     clearTimeout(timer);
     const all = reply?.traces.flatMap((trace) => trace.ranks.map((one) => ({ trace, one })));
-    if (!all || all.some(({ one }) => one.state === "waiting"))
-      timer = setTimeout(refresh, POLL_MS);
+    if (all?.some(({ one }) => one.state === "waiting")) timer = setTimeout(refresh, POLL_MS);
     if (!all?.length) return;
     const rows = all.map(({ trace, one }) => [
       moment(trace.requested_at),
