@@ -40,6 +40,7 @@ export type Reply =
   | MeanStep
   | Measure
   | NonFinite
+  | NonFiniteValue
   | Output
   | OutputLine
   | PeriodHours
@@ -105,6 +106,7 @@ export interface Bar {
 }
 export interface Lateness {
   times: number[];
+  step_ranges: number[][];
   rows: LatenessRow[];
   bands: LatenessBand[];
   order: "rank" | "stage" | "context" | "tensor" | "expert" | "role" | "host";
@@ -411,6 +413,7 @@ export interface Lines {
   lines: Line[];
   band: Band | null;
   non_finite: NonFinite[];
+  non_finite_values: NonFiniteValue[];
 }
 export interface NonFinite {
   time: number;
@@ -418,6 +421,12 @@ export interface NonFinite {
   last_step: number;
   lanes: string[];
   lane_count: number;
+}
+export interface NonFiniteValue {
+  time: number;
+  step: number;
+  lane: string;
+  sign: number;
 }
 export interface ListedFinding {
   kind: string;

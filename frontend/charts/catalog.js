@@ -37,8 +37,8 @@ function leadingNames({ training, findings, attempt }) {
 function loggedCharts({ series }) {
   return (series.logged ?? [])
     .filter((name) => name !== "time")
-    .map((column, at) => ({
-      id: `logged-${at}`,
+    .map((column) => ({
+      id: `logged-${encodeURIComponent(column)}`,
       title: column,
       kind: "logged",
       column,

@@ -167,11 +167,20 @@ export function latenessContent(lateness, { page, axis }, onOrder) {
       worst && el("strong", {}, `Furthest behind: ${named(worst.row.latest[worst.at])}`),
       heaviest && el("strong", {}, `Most work: ${heaviest.row.band.label}`),
     ],
-    rows: () => [
-      ["time", "worker", "late_percent"],
-      ...lines.flatMap(({ band, row, percent }) =>
-        times.map((time, at) => [time, row?.latest[at] ?? band.label, percent[at]]),
-      ),
-    ],
   };
+}
+
+/** The heatmap's CSV. @param {Lateness | null} lateness */
+export function latenessRows(lateness) {
+  const head = ["time", "worker", "late_percent", "step", "last_step"];
+  if (!lateness) return [head];
+  const rows = linesOf(lateness).flatMap(({ band, row, percent }) =>
+    lateness.times.map((time, at) => [
+      time,
+      row ? workerName(row.latest[at]) : band.label,
+      percent[at],
+      ...(lateness.step_ranges[at] ?? [null, null]),
+    ]),
+  );
+  return [head, ...rows];
 }

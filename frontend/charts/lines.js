@@ -104,26 +104,56 @@ function loggedAxis(lines, hasMarks) {
   return { range, exponentformat: "e", ...(isFlat && high ? { tick0: high, dtick: room } : {}) };
 }
 
-/** What a chart's frame draws, or null if there is nothing. @param {Chart} spec @param {Series} series @param {import("./plot.js").Scene} scene */
-export function lineContent(spec, series, { page, axis }) {
-  const { lines: found = [], band = null, non_finite = [] } = series.columns[spec.column] ?? {};
-  const hasMarks = non_finite.length > 0;
-  if (!found.length && !band && !hasMarks) return null;
+/** @param {Chart} spec @param {Series} series @param {import("../api.d.ts").RunDetail} page */
+function linesOf(spec, series, page) {
+  const { lines: found = [], band = null } = series.columns[spec.column] ?? {};
   const { identify, flagged } = lanesOf(page, spec.id === TOKEN_RATE ? "job" : spec.kind);
+  /** @param {string} lane */
+  const nameOf = (lane) => identify(lane).name + (flagged.includes(lane) ? " (suspect)" : "");
   /** @type {Line[]} */
   const lines = found
-    .map((spread) => ({ spread, ...identify(spread.lane), blamed: flagged.includes(spread.lane) }))
-    .sort((a, b) => a.number - b.number)
-    .map(({ spread, name, number, blamed }) => ({
-      name: blamed ? `${name} (suspect)` : name,
-      tint: workerColour(number),
-      width: blamed ? 3 : 1.4,
+    .toSorted((a, b) => identify(a.lane).number - identify(b.lane).number)
+    .map((spread) => ({
+      name: nameOf(spread.lane),
+      tint: workerColour(identify(spread.lane).number),
+      width: flagged.includes(spread.lane) ? 3 : 1.4,
       spread,
     }));
   if (band) {
     const name = `median and range of ${number(band.lanes)}`;
     lines.unshift({ name, tint: colour("band"), width: 1.4, spread: band });
   }
+  return { lines, nameOf };
+}
+
+/** The chart's CSV: each lane in the order of time. @param {Chart} spec @param {Series} series @param {import("../api.d.ts").RunDetail} page */
+export function lineRows(spec, series, page) {
+  const { lines, nameOf } = linesOf(spec, series, page);
+  const rows = lines.flatMap(({ name, spread: { low, mean, high } }) =>
+    stretches(mean, series)
+      .flat()
+      .map((at) => {
+        const [step = null, lastStep = null] = series.step_ranges?.[at] ?? [];
+        return [series.times[at], step, name, low[at], mean[at], high[at], lastStep];
+      }),
+  );
+  const all = rows.concat(nonFiniteRows(series.columns[spec.column], nameOf));
+  const column = spec.id === TOKEN_RATE ? "tokens_per_s" : spec.column;
+  const values = ["min", "mean", "max"].map((of) => `${column} ${of}`);
+  const lanes = [...new Set(all.map((row) => row[2]))];
+  const byLane = lanes.map((lane) => all.filter((row) => row[2] === lane));
+  return [
+    ["time", "step", "lane", ...values, "last_step"],
+    ...byLane.flatMap((own) => own.sort((a, b) => Number(a[1] ?? a[0]) - Number(b[1] ?? b[0]))),
+  ];
+}
+
+/** What a chart's frame draws, or null if there is nothing. @param {Chart} spec @param {Series} series @param {import("./plot.js").Scene} scene */
+export function lineContent(spec, series, { page, axis }) {
+  const { lines } = linesOf(spec, series, page);
+  const non_finite = series.columns[spec.column]?.non_finite ?? [];
+  const hasMarks = non_finite.length > 0;
+  if (!lines.length && !hasMarks) return null;
   // Lanes that share a colour differ in their dashes.
   const dashOf = (/** @type {Line} */ line) =>
     DASHES[lines.filter(({ tint }) => tint === line.tint).indexOf(line) % DASHES.length];
@@ -169,22 +199,6 @@ export function lineContent(spec, series, { page, axis }) {
       }),
       hasMarks && nonFiniteLegend(),
       limit && el("span", {}, el("i.stroke.limit"), `${limitName} ${number(limit)} ${spec.unit}`),
-    ],
-    rows: () => [
-      ["time", "step", "lane", ...["min", "mean", "max"].map((of) => `${spec.column} ${of}`)],
-      ...lines.flatMap(({ name, spread: { low, mean, high } }) =>
-        stretches(mean, series)
-          .flat()
-          .map((at) => [
-            series.times[at],
-            series.steps?.[at] ?? null,
-            name,
-            low[at],
-            mean[at],
-            high[at],
-          ]),
-      ),
-      ...nonFiniteRows(non_finite),
     ],
   };
 }

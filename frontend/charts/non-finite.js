@@ -35,6 +35,22 @@ export function nonFiniteTrace(marks, axis) {
 
 export const nonFiniteLegend = () => el("span", {}, el("b.not-finite", {}, "✕"), NAME);
 
-/** As rows of the chart's CSV. @param {NonFinite[]} marks */
-export const nonFiniteRows = (marks) =>
-  marks.map(({ time, first_step }) => [time, first_step, NAME, Number.NaN, Number.NaN, Number.NaN]);
+/**
+ * As rows of the chart's CSV. Where the server gives no single values, a mark stands for them.
+ * @param {import("../api.d.ts").Lines | undefined} column @param {(lane: string) => string} nameOf
+ * @returns {import("./csv.js").Rows}
+ */
+export function nonFiniteRows(column, nameOf) {
+  const { non_finite: marks = [], non_finite_values: values = [] } = column ?? {};
+  const steps = new Set(values.map(({ step }) => step));
+  const thrice = (/** @type {number} */ value) => [value, value, value];
+  return [
+    ...values.map(({ time, step, lane, sign }) => {
+      const value = sign ? sign * Infinity : Number.NaN;
+      return [time, step, nameOf(lane), ...thrice(value), step];
+    }),
+    ...marks
+      .filter(({ first_step, last_step }) => !steps.has(first_step) || !steps.has(last_step))
+      .map((mark) => [mark.time, mark.first_step, NAME, ...thrice(Number.NaN), mark.last_step]),
+  ];
+}

@@ -2,7 +2,8 @@
 
 import { button, el, render } from "../lib/dom.js";
 import { words } from "../lib/format.js";
-import { downloadCsv } from "../lib/page.js";
+import { isPrinting } from "../lib/print.js";
+import { pause, retried } from "../lib/retry.js";
 import { colour, faded } from "../lib/theme.js";
 
 /**
@@ -10,29 +11,46 @@ import { colour, faded } from "../lib/theme.js";
  * @property {import("../api.d.ts").RunDetail} page
  * @property {[number, number]} range in seconds
  * @property {import("./axis.js").Axis} axis
+ * @property {AbortSignal} signal the viewer has chosen something else
  */
 
 export const MARGIN = { l: 52, r: 12, t: 16, b: 24 };
 export const HEIGHT = 190;
 const MAX_MARKS = 12;
+const PRINTED_WIDTH = 660; // fits A4 and Letter
+const DRAG_POLL_MS = 50;
 const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
 
 /** @type {Promise<any> | undefined} */
 let plotly;
 
-// Loaded on first use, so that the verdict paints first.
-export function loadPlotly() {
-  plotly ??= new Promise((resolve, reject) => {
+const addScript = () =>
+  new Promise((resolve, reject) => {
     const script = el("script", { src: "static/plotly.min.js" });
     script.onload = () => resolve(Reflect.get(window, "Plotly"));
     script.onerror = () => {
-      plotly = undefined;
       script.remove();
-      reject(new Error("the chart library did not load"));
+      reject(new Error("the chart library did not arrive"));
     };
     document.head.append(script);
   });
+
+// Loaded on first use, so that the verdict paints first.
+export function loadPlotly() {
+  plotly ??= retried(addScript);
   return plotly;
+}
+
+/** Before printing, the page is not yet laid out for the paper. @param {HTMLElement} plot */
+export const widthOf = (plot) => (isPrinting() ? PRINTED_WIDTH : plot.clientWidth);
+
+/** @param {any} library @param {HTMLElement} plot @param {object[]} traces @param {{width: number, height: number}} layout */
+export async function drawPlot(library, plot, traces, layout) {
+  await library.react(plot, traces, layout, CONFIG);
+  // So that it can shrink to a narrower sheet.
+  for (const layer of plot.querySelectorAll(".main-svg")) {
+    layer.setAttribute("viewBox", `0 0 ${layout.width} ${layout.height}`);
+  }
 }
 
 /** Plotly reads markup in labels, and `%{…}` in hover text. @param {string} text */
@@ -97,11 +115,12 @@ function marks({ page, range, axis }) {
   return { shapes, annotations };
 }
 
-/** @param {Scene} scene @param {Record<string, any>} own */
-function layout(scene, { yaxis, shapes = [], ...own }) {
+/** @param {Scene} scene @param {Record<string, any>} own @param {number} width */
+function layout(scene, { yaxis, shapes = [], ...own }, width) {
   const marked = marks(scene);
   const grid = { gridcolor: colour("grid"), zeroline: false, automargin: false };
   return {
+    width,
     height: HEIGHT,
     margin: MARGIN,
     font: { family: colour("sans"), size: 11, color: colour("muted") },
@@ -118,7 +137,7 @@ function layout(scene, { yaxis, shapes = [], ...own }) {
     },
     xaxis: {
       ...grid,
-      nticks: Math.floor(own.width / 90),
+      nticks: Math.floor(width / 90),
       ticks: "",
       ticklabelstandoff: 6,
       showspikes: false,
@@ -131,20 +150,24 @@ function layout(scene, { yaxis, shapes = [], ...own }) {
   };
 }
 
-/** A card that holds one chart. @param {string} id @param {string} title @param {(range: number[]) => void} onZoom */
-export function chartFrame(id, title, onZoom) {
+/** A card that holds one chart. @param {string} id @param {string} title @param {(range: number[]) => void} onZoom @param {() => void} onSave */
+export function chartFrame(id, title, onZoom, onSave) {
   const notes = el("span.notes");
   const plot = el("div.plot", { id, role: "img", "aria-label": `Chart: ${title}` });
   const notice = el("p.notice-empty", {}, "Loading…");
   const legend = el("p.legend");
-  /** @type {() => (string | number | null)[][]} */
-  let rows = () => [];
-  const save = button("CSV", () => downloadCsv(`${id}.csv`, rows()), {
+  const save = button("CSV", onSave, {
     class: "quiet last",
     "aria-label": `CSV of ${title}`,
   });
   const head = el("div.section-head", {}, el("h3", {}, title), notes, save);
-  const node = el("div.card.chart", {}, head, el("div.canvas", {}, plot, notice), legend);
+  const node = el(
+    "div.card.chart",
+    { "data-key": id },
+    head,
+    el("div.canvas", {}, plot, notice),
+    legend,
+  );
   let listening = false;
   /** @type {import("./axis.js").Axis} */
   let axis;
@@ -155,29 +178,27 @@ export function chartFrame(id, title, onZoom) {
     showEmpty(text) {
       node.classList.add("blank");
       render(notice, text);
+      render(notes);
     },
+    close: () => plotly?.then((library) => library.purge(plot)),
     /**
      * @param {Scene} scene
-     * @param {{traces: object[], layout: Record<string, any>, notes: import("../lib/dom.js").Child, legend: import("../lib/dom.js").Child, rows: typeof rows}} content
+     * @param {{traces: object[], layout: Record<string, any>, notes: import("../lib/dom.js").Child, legend: import("../lib/dom.js").Child}} content
      */
     async draw(scene, content) {
       const library = await loadPlotly();
       // Redrawing under the pointer would end a drag to zoom.
-      if (document.querySelector(".dragcover") && listening) return;
+      while (document.querySelector(".dragcover") && !isPrinting()) await pause(DRAG_POLL_MS);
+      if (scene.signal.aborted || !node.isConnected) return;
       node.classList.remove("blank");
       render(notice);
       render(notes, content.notes);
       render(legend, content.legend);
-      [rows, axis] = [content.rows, scene.axis];
+      axis = scene.axis;
       node.classList.toggle("by-step", axis.byStep);
       const { height = HEIGHT, margin = MARGIN } = content.layout;
       node.style.cssText = `--height: ${height}px; --left: ${margin.l}px; --right: ${margin.r}px`;
-      await library.react(
-        plot,
-        content.traces,
-        layout(scene, { ...content.layout, width: plot.clientWidth }),
-        CONFIG,
-      );
+      await drawPlot(library, plot, content.traces, layout(scene, content.layout, widthOf(plot)));
       if (listening) return;
       listening = true;
       Reflect.get(plot, "on").call(plot, "plotly_relayout", (/** @type {any} */ change) => {

@@ -2,8 +2,9 @@
 
 import { el, render } from "../lib/dom.js";
 import { number } from "../lib/format.js";
+import { onPrintChange } from "../lib/print.js";
 import { colour, workerColour } from "../lib/theme.js";
-import { loadPlotly, MARGIN, plain } from "./plot.js";
+import { drawPlot, loadPlotly, MARGIN, plain, widthOf } from "./plot.js";
 
 /** @typedef {import("../api.d.ts").ComparedRun} ComparedRun */
 
@@ -11,10 +12,12 @@ const HEIGHT = 260;
 const FEW_POINTS = 30;
 const DASHES = ["solid", "dot"]; // for those who cannot tell the colours apart
 
-function layout() {
+/** @param {number} width */
+function layout(width) {
   const axis = { gridcolor: colour("grid"), zeroline: false, ticks: "", fixedrange: true };
   const [clear, text] = ["rgba(0,0,0,0)", { color: colour("text") }];
   return {
+    width,
     height: HEIGHT,
     margin: { ...MARGIN, b: 40 },
     font: { family: colour("sans"), size: 11, color: colour("muted") },
@@ -60,9 +63,10 @@ export function twoLosses() {
     });
     render(legend, entries);
     const library = await loadPlotly();
-    await library.react(plot, traces, layout(), { displayModeBar: false, responsive: true });
+    if (sides === shown) await drawPlot(library, plot, traces, layout(widthOf(plot)));
   }
 
-  addEventListener("themechange", () => draw());
+  for (const event of ["themechange", "resize"]) addEventListener(event, () => draw());
+  onPrintChange(draw);
   return { node, draw };
 }

@@ -73,16 +73,3 @@ export async function copy(text) {
     field.remove();
   }
 }
-
-/** @param {string} name @param {(string | number | null)[][]} rows */
-export function downloadCsv(name, rows) {
-  // A leading quote keeps a spreadsheet from running a name as a formula.
-  const quoted = (/** @type {string} */ text) =>
-    `"${text.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"`;
-  const lines = rows.map((row) => row.map((c) => (typeof c === "string" ? quoted(c) : c)).join());
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob([`${lines.join("\r\n")}\r\n`], { type: "text/csv" }));
-  link.download = name;
-  link.click();
-  URL.revokeObjectURL(link.href);
-}

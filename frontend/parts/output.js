@@ -1,9 +1,12 @@
 /** What the ranks printed: the latest lines as they come, or those around a moment. */
 
+import { pushView } from "../lib/attempt.js";
 import { button, el, render } from "../lib/dom.js";
 import { counted, moment, number, ranks } from "../lib/format.js";
-import { numberParameter, setParameters } from "../lib/page.js";
-import { get } from "../lib/requests.js";
+import { numberParameter, onAddressChange, parameter, setParameters } from "../lib/page.js";
+import { isPrinting, onPrintChange } from "../lib/print.js";
+import { get, getAtOnce } from "../lib/requests.js";
+import { isReturning } from "../lib/scroll.js";
 import { highlighted, MAX_SEARCH_CHARS, textParameter } from "../lib/search.js";
 
 /** @typedef {import("../api.d.ts").Output} Output */
@@ -13,6 +16,7 @@ const PAGE_LINES = 200;
 const MAX_LINES = 2000;
 const TYPING_MS = 250;
 const REST_PER_WORK = 4; // so that a search in a long output leaves the server time for ingest
+const UNSEEN_REST_MS = 5000;
 const NEAR_END_PX = 24;
 const US = 1e6;
 
@@ -66,7 +70,7 @@ export function outputView(runId) {
       oninput: afterTyping,
     })
   );
-  const latest = button("Go to the latest", () => goTo(null), { hidden: true });
+  const latest = button("Go to the latest", () => goTo({ output_at: null }), { hidden: true });
   const status = el("span.muted", { role: "status" });
   const pane = el("div.output-lines", { tabindex: 0, role: "group", "aria-label": "Output" });
   const node = el(
@@ -89,8 +93,12 @@ export function outputView(runId) {
   let page;
   let markedAt = numberParameter("output_at", 9e9);
   let [isFollowing, isInSight] = [markedAt === null, false];
-  let [requests, restsUntil, typingTimer] = [0, 0, 0];
-  let loadedEdition = "";
+  let [restsUntil, loadedAt, typingTimer] = [0, 0, 0];
+  let [loadedEdition, chosen] = ["", ""];
+  let asking = new AbortController();
+  // It stays where it was when the page was opened, or Back would return to another layout.
+  const isWanted = history.state?.isOutputFirst ?? markedAt !== null;
+  history.replaceState({ ...history.state, isOutputFirst: isWanted }, "");
 
   new IntersectionObserver((entries) => {
     isInSight = entries.some((entry) => entry.isIntersecting);
@@ -105,13 +113,23 @@ export function outputView(runId) {
 
   /** Null if it failed, or a later request has overtaken it. @param {Record<string, number>} stretch */
   async function read(stretch) {
-    const [request, startedAt] = [++requests, performance.now()];
+    asking.abort();
+    asking = new AbortController();
+    const { signal } = asking;
+    let startedAt = performance.now();
+    const onFailure = (/** @type {Error} */ error) => {
+      startedAt = Number.POSITIVE_INFINITY; // waiting is not work, and needs no rest
+      render(status, `The output did not load: ${error.message}. Trying again…`);
+    };
+    const ask = isPrinting() ? getAtOnce : get;
     const only = rank.value && rank.checkValidity() ? rank.valueAsNumber : null;
     const query = { attempt: page?.attempt?.number, search: search.value, rank: only, ...stretch };
     restsUntil = Number.POSITIVE_INFINITY;
     /** @type {Output | Error} */
-    const reply = await get(`api/ui/runs/${runId}/output`, query).catch((error) => error);
-    if (request !== requests) return null;
+    const reply = await ask(`api/ui/runs/${runId}/output`, query, { signal, onFailure }).catch(
+      (error) => error,
+    );
+    if (signal.aborted) return null;
     restsUntil = performance.now() + REST_PER_WORK * (performance.now() - startedAt);
     render(
       status,
@@ -125,8 +143,10 @@ export function outputView(runId) {
     const asOf = edition();
     const around = { at_us: Math.round((markedAt ?? 0) * US), after: PAGE_LINES };
     const reply = await read({ before: PAGE_LINES, ...(markedAt === null ? {} : around) });
-    if (!reply || !(isAsked || isFollowing)) return;
-    [shown, loadedEdition, isFollowing] = [reply, asOf, markedAt === null];
+    if (!(isAsked || (isFollowing && !isSelecting()))) return;
+    [loadedEdition, loadedAt] = [asOf, performance.now()];
+    if (!reply) return;
+    [shown, isFollowing] = [reply, markedAt === null];
     draw();
     const mark = /** @type {HTMLElement | null} */ (pane.querySelector(".output-mark"));
     pane.scrollTop = mark ? mark.offsetTop - 0.7 * pane.clientHeight : pane.scrollHeight;
@@ -160,16 +180,31 @@ export function outputView(runId) {
     pane.scrollTop += place() - before;
   }
 
-  /** @param {number | null} at */
-  function goTo(at) {
-    markedAt = at;
-    setParameters({ output_at: at, output_search: search.value, output_rank: rank.value });
-    load(true);
+  /** @param {import("../lib/page.js").Changes} changes */
+  function goTo(changes) {
+    const before = chosen;
+    if (page) pushView(page, changes);
+    if (chosen === before) load(true);
   }
 
   function afterTyping() {
     clearTimeout(typingTimer);
-    typingTimer = setTimeout(() => goTo(markedAt), TYPING_MS);
+    const keep = () => setParameters({ output_search: search.value, output_rank: rank.value });
+    typingTimer = setTimeout(keep, TYPING_MS);
+  }
+
+  /** Loads what the address asks for, unless that is shown already. */
+  function followChoice() {
+    if (!page) return;
+    const choices = ["output_at", "output_search", "output_rank"].map((name) => parameter(name));
+    const [before, attempt] = [chosen, `${page.attempt?.number} `];
+    chosen = attempt + JSON.stringify(choices);
+    if (chosen === before) return;
+    if (!before.startsWith(attempt)) render(pane);
+    markedAt = numberParameter("output_at", 9e9);
+    load(true).then(() => {
+      if (!before && markedAt !== null && !isReturning()) node.scrollIntoView({ block: "nearest" });
+    });
   }
 
   /** @param {Line} line */
@@ -178,11 +213,11 @@ export function outputView(runId) {
     const isAll = all.length > 1 && all.length === page?.run.world_size;
     const showContext = () => {
       search.value = "";
-      goTo(line.at_us / US);
+      goTo({ output_at: line.at_us / US, output_search: null });
     };
     return el(
       `div.output-line${line.is_stderr ? ".stderr" : ""}`,
-      { "data-at": line.at_us },
+      { "data-at": line.at_us, "data-key": line.at_us },
       button(moment(line.at_us / US), showContext, { title: "Show the lines around this one" }),
       el(
         "span.output-ranks",
@@ -236,16 +271,24 @@ export function outputView(runId) {
   /** @param {import("../api.d.ts").RunDetail} detail */
   function update(detail) {
     page = detail;
-    if (performance.now() < restsUntil) return;
-    if (!loadedEdition)
-      load(true).then(() => markedAt !== null && node.scrollIntoView({ block: "nearest" }));
-    else if (isFollowing && isInSight && !isSelecting() && edition() !== loadedEdition) load(false);
+    followChoice();
+    const dueAt = Math.max(restsUntil, isInSight ? 0 : loadedAt + UNSEEN_REST_MS);
+    if (performance.now() >= dueAt && isBehind()) load(false);
   }
+
+  const isBehind = () => page && isFollowing && !isSelecting() && edition() !== loadedEdition;
 
   function isSelecting() {
     const selection = getSelection();
     return selection?.type === "Range" && pane.contains(selection.anchorNode);
   }
 
-  return { node, update, isWanted: markedAt !== null };
+  addEventListener("popstate", () => {
+    clearTimeout(typingTimer);
+    search.value = textParameter("output_search");
+    rank.value = `${numberParameter("output_rank") ?? ""}`;
+  });
+  onAddressChange(followChoice);
+  onPrintChange(() => isPrinting() && isBehind() && load(false));
+  return { node, update, isWanted };
 }

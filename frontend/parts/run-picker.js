@@ -2,9 +2,9 @@
 
 import { el, render, select } from "../lib/dom.js";
 import { counted, moment, number } from "../lib/format.js";
-import { follow } from "../lib/live.js";
-import { parameter, setParameters } from "../lib/page.js";
-import { fold, MAX_SEARCH_CHARS } from "../lib/search.js";
+import { followAddress } from "../lib/live.js";
+import { onAddressChange, parameter, pushParameters, setParameters } from "../lib/page.js";
+import { fold, MAX_SEARCH_CHARS, textParameter } from "../lib/search.js";
 
 /** @typedef {import("../api.d.ts").RunChoices} RunChoices */
 /** @typedef {import("../api.d.ts").ComparedRun} ComparedRun */
@@ -17,22 +17,15 @@ const option = (run) => [
   [run.name, ...run.tags, counted(run.world_size, "rank"), moment(run.started_at)].join(" · "),
 ];
 
-/** @param {"a" | "b"} name of its parameter in the page's address @param {() => void} onChange */
-export function runPicker(name, onChange) {
-  const [letter, attempt] = [name.toUpperCase(), `attempt_${name}`];
+/** @param {"a" | "b"} name of its parameter in the page's address */
+export function runPicker(name) {
+  const [letter, attempt, search] = [name.toUpperCase(), `attempt_${name}`, `search_${name}`];
   const menus = el("div.menus");
   /** @type {Pick<RunChoices, "runs" | "matches">} */
   let found = { runs: [], matches: 0 };
   /** @type {ComparedRun | undefined} */
   let compared;
   let [typing, sought] = [0, ""];
-
-  /** @param {Record<string, string | null>} changes */
-  function choose(changes) {
-    setParameters(changes);
-    show();
-    onChange();
-  }
 
   function show(side = compared) {
     const id = parameter(name);
@@ -51,25 +44,26 @@ export function runPicker(name, onChange) {
     render(
       menus,
       select(`Run ${letter}`, [["", prompt], ...options], id, (value) =>
-        choose({ [name]: value, [attempt]: null }),
+        pushParameters({ [name]: value, [attempt]: null }),
       ),
       attempts.length > 1 &&
         select(`Attempt of ${letter}`, attempts, `${compared?.attempt}`, (value) =>
-          choose({ [attempt]: value }),
+          pushParameters({ [attempt]: value }),
         ),
     );
     const matches = `${counted(found.matches, "run")} in the menu`;
     render(status, sought && (found.matches ? (some ? prompt : matches) : "No run matches"));
   }
 
-  /** @param {string} words */
-  const search = (words) =>
-    follow("api/ui/live/choices", { words }, (/** @type {RunChoices} */ data) => {
-      [found, sought] = [data, fold(words).trim()];
+  const words = () => textParameter(search);
+  followAddress(
+    "api/ui/live/choices",
+    () => ({ words: words() }),
+    (/** @type {RunChoices} */ data) => {
+      [found, sought] = [data, fold(words()).trim()];
       show();
-    });
-
-  let stop = search("");
+    },
+  );
   const status = el("small", { role: "status" });
   const field = el("input", {
     type: "search",
@@ -78,12 +72,12 @@ export function runPicker(name, onChange) {
     maxlength: MAX_SEARCH_CHARS,
     oninput: (/** @type {any} */ { target }) => {
       clearTimeout(typing);
-      typing = setTimeout(() => {
-        stop();
-        stop = search(target.value);
-      }, TYPING_MS);
+      typing = setTimeout(() => setParameters({ [search]: target.value }), TYPING_MS);
     },
+    value: words(),
   });
+  addEventListener("popstate", () => Reflect.set(field, "value", words()));
+  onAddressChange(show);
   show();
   return { node: el("div.picker", {}, el("strong", {}, letter), field, menus, status), show };
 }

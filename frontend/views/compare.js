@@ -2,14 +2,20 @@ import { phaseBars } from "../charts/phases.js";
 import { twoLosses } from "../charts/two-losses.js";
 import { el, emptyState, render, table } from "../lib/dom.js";
 import { sentence, UNKNOWN } from "../lib/format.js";
+import { pollAddress } from "../lib/live.js";
 import { parameter, setTitle } from "../lib/page.js";
-import { get } from "../lib/requests.js";
+import { address } from "../lib/requests.js";
 import { stateBadge } from "../parts/badges.js";
 import { runPicker } from "../parts/run-picker.js";
 
 /** @typedef {import("../api.d.ts").Comparison} Comparison */
 
 const REFRESH_MS = 5000;
+
+const choice = () =>
+  Object.fromEntries(
+    ["a", "b", "attempt_a", "attempt_b"].map((name) => [name, parameter(name) || null]),
+  );
 
 /** @param {string} title @param {string} note */
 const sectionHead = (title, note) =>
@@ -25,12 +31,16 @@ const measureTable = (label, heading, measures) =>
 
 /** @param {Comparison} comparison */
 function answer({ a, b, speed }) {
-  const bases = [a, b].map(({ run, basis }, at) => [
+  const bases = [a, b].map(({ run, basis, attempt, attempts }, at) => [
     el("dt", {}, "AB"[at]),
     el(
       "dd",
       {},
-      el("a", { href: `runs/${run.id}` }, run.name),
+      el(
+        "a",
+        { href: address(`runs/${run.id}`, attempt === attempts - 1 ? {} : { attempt }) },
+        run.name,
+      ),
       stateBadge(run.state),
       el("span.muted", {}, basis),
     ),
@@ -81,13 +91,12 @@ export function showCompare(main) {
   setTitle("Compare");
   const subtitle = el("p.muted", {}, "What changed, which run is faster, and how do they learn?");
   const head = el("div.page-head", {}, el("div", {}, el("h1", {}, "Compare"), subtitle));
-  const pickers = [runPicker("a", load), runPicker("b", load)];
+  const pickers = [runPicker("a"), runPicker("b")];
   const [top, lossTable, steps, chart] = [el("div"), el("div"), el("section.card"), twoLosses()];
   const lossHead = sectionHead("Loss", "mean over ranks");
   const losses = el("section.card", { id: "loss" }, lossHead, chart.node, lossTable);
   const halves = el("div.halves", { hidden: true }, losses, steps);
   main.replaceChildren(head, el("div.halves", {}, ...pickers.map(({ node }) => node)), top, halves);
-  let [timer, loads] = [0, 0];
 
   /** @param {Comparison} comparison */
   function show(comparison) {
@@ -103,7 +112,7 @@ export function showCompare(main) {
         ? measureTable("Both losses", "Mean over", comparison.losses)
         : el("p.notice-empty", {}, "Neither run has reported a loss."),
     );
-    return chart.draw([a, b]);
+    chart.draw([a, b]);
   }
 
   /** @param {string} title @param {string} text */
@@ -112,28 +121,17 @@ export function showCompare(main) {
     render(top, emptyState(title, text));
   }
 
-  async function load() {
-    clearTimeout(timer);
-    const own = ++loads;
-    const names = ["a", "b", "attempt_a", "attempt_b"];
-    const query = Object.fromEntries(names.map((name) => [name, parameter(name) || null]));
-    if (!query.a || !query.b) {
-      return showNothing("Choose two runs", "For example, yesterday's run and today's.");
-    }
-    try {
-      const comparison = await get("api/ui/compare", query);
-      if (own === loads) await show(comparison);
-    } catch (error) {
-      const reason = sentence(/** @type {Error} */ (error).message);
-      if (own === loads) showNothing("These runs cannot be compared", `${reason}.`);
-    }
-    if (own === loads) timer = setTimeout(refresh, REFRESH_MS);
+  function query() {
+    if (parameter("a") && parameter("b")) return choice();
+    showNothing("Choose two runs", "For example, yesterday's run and today's.");
+    return null;
   }
 
-  function refresh() {
-    if (document.hidden) timer = setTimeout(refresh, REFRESH_MS);
-    else load();
-  }
-
-  load();
+  pollAddress("api/ui/compare", {
+    choice,
+    query,
+    everyMs: REFRESH_MS,
+    onData: show,
+    onNoData: (reason) => showNothing("These runs cannot be compared", sentence(reason)),
+  });
 }

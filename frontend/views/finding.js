@@ -1,7 +1,10 @@
 import { chartBoard } from "../charts/board.js";
 import { lifetime } from "../charts/period.js";
+import { earlierAttempt } from "../lib/attempt.js";
 import { button, el, emptyState, render } from "../lib/dom.js";
+import { keepFold } from "../lib/folds.js";
 import { follow } from "../lib/live.js";
+import { address } from "../lib/requests.js";
 import { liveStacks } from "../parts/live-stacks.js";
 import { runHeader, titleRun, unknownRun } from "../parts/run-header.js";
 import { findingCard, otherFindings } from "../parts/verdict.js";
@@ -28,11 +31,18 @@ export function showFinding(main, runId, findingId) {
     const header = runHeader(
       page,
       true,
-      live && viewer.is_admin && button("Show stacks now", () => stacks.ask(page)),
-      el("a.button", { href: `runs/${page.run.id}` }, "Open the run"),
+      live &&
+        viewer.is_admin &&
+        button("Show stacks now", () => stacks.ask(page), { "data-key": "stacks" }),
+      el(
+        "a.button",
+        { href: address(`runs/${page.run.id}`, { attempt: earlierAttempt(page) }) },
+        "Open the run",
+      ),
     );
     if (!finding) return render(top, header, emptyState("This run has no such finding"));
     render(top, header, findingCard(page, finding, true));
+    keepFold("details", "#verdict details.further", true);
     const [start, end] = lifetime(page);
     const until = Math.min(end, finding.opened_at + AFTER_S);
     const since = Math.max(start, Math.min(finding.opened_at, until) - BEFORE_S);

@@ -1,7 +1,7 @@
 import { el, emptyState, render, select, table } from "../lib/dom.js";
-import { counted, number } from "../lib/format.js";
-import { numberParameter, parameter, setParameters, setTitle } from "../lib/page.js";
-import { get } from "../lib/requests.js";
+import { counted, number, sentence } from "../lib/format.js";
+import { pollAddress } from "../lib/live.js";
+import { numberParameter, parameter, pushParameters, setTitle } from "../lib/page.js";
 import { breakdown, hoursBar, inUnit, largestLoss, percent, spentOf } from "../parts/hours.js";
 
 /** @typedef {import("../api.d.ts").HoursPage} HoursPage */
@@ -53,15 +53,8 @@ function runsOf({ runs, run_count }) {
 /** @param {HTMLElement} main */
 export function showHours(main) {
   const [head, body] = [el("div.page-head"), el("div.hours")];
-  let [asked, timer] = [0, 0];
   main.replaceChildren(head, body);
   setTitle("Hours");
-
-  /** @param {Record<string, string | number | null>} changes */
-  function change(changes) {
-    setParameters(changes);
-    load();
-  }
 
   /** A last day counts in full. @param {string} label @param {"since" | "until"} end @param {HoursPage} page */
   function dayField(label, end, page) {
@@ -69,10 +62,10 @@ export function showHours(main) {
       const day = new Date(`${target.value}T00:00`);
       if (end === "until") day.setDate(day.getDate() + 1);
       const at = day.getTime() / 1000;
-      if (at > 0) change({ since: choice().since ?? page.since, days: null, [end]: at });
+      if (at > 0) pushParameters({ since: choice().since ?? page.since, days: null, [end]: at });
     };
     const value = dayOf(end === "until" ? page.until - 3600 : page.since);
-    return el("input", { type: "date", "aria-label": label, value, onchange });
+    return el("input", { type: "date", "aria-label": label, value, onchange, "data-key": end });
   }
 
   /** @param {HoursPage} page */
@@ -91,13 +84,13 @@ export function showHours(main) {
         "Project",
         projects.map((name) => [name, name || "All projects"]),
         project,
-        (name) => change({ project: name }),
+        (name) => pushParameters({ project: name }),
       ),
       select(
         "Period",
         [...periods, ["", "Choose days"]],
         since === null ? `${days}` : "",
-        (count) => change({ days: count, since: count ? null : page.since, until: null }),
+        (count) => pushParameters({ days: count, since: count ? null : page.since, until: null }),
       ),
       since !== null && [dayField("First day", "since", page), dayField("Last day", "until", page)],
     );
@@ -118,20 +111,23 @@ export function showHours(main) {
     );
   }
 
-  async function load() {
-    clearTimeout(timer);
-    const [turn, { project, since, until, days }] = [++asked, choice()];
-    const first = since ?? Math.max(0, (until ?? Date.now() / 1000) - days * DAY_S);
-    try {
-      const page = await get("api/ui/hours", { project, since: first, until });
-      if (turn === asked) show(page);
-    } catch (error) {
-      const reason = el("p", {}, /** @type {Error} */ (error).message);
-      const back = el("a", { href: "hours" }, "Show the last week");
-      if (turn === asked) render(body, emptyState("The hours could not be read", reason, back));
-    }
-    if (turn === asked) timer = setTimeout(load, REFRESH_MS);
+  /** @param {string} reason */
+  function showNothing(reason) {
+    const back = el("a", { href: "hours" }, "Show the last week");
+    render(body, emptyState("The hours could not be read", el("p", {}, sentence(reason)), back));
   }
 
-  load();
+  function query() {
+    const { project, since, until, days } = choice();
+    const first = since ?? Math.max(0, (until ?? Date.now() / 1000) - days * DAY_S);
+    return { project, since: first, until };
+  }
+
+  pollAddress("api/ui/hours", {
+    choice,
+    query,
+    everyMs: REFRESH_MS,
+    onData: show,
+    onNoData: showNothing,
+  });
 }

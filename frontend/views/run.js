@@ -1,7 +1,9 @@
 import { chartBoard } from "../charts/board.js";
+import { attemptQuery, chooseAttempt, confirmAttempt, earlierAttempt } from "../lib/attempt.js";
 import { button, el, render, select } from "../lib/dom.js";
-import { follow } from "../lib/live.js";
-import { numberParameter, setParameters } from "../lib/page.js";
+import { keepFold } from "../lib/folds.js";
+import { followAddress } from "../lib/live.js";
+import { address } from "../lib/requests.js";
 import { leadingAlarms, rolesIn } from "../parts/evidence.js";
 import { runHours } from "../parts/hours.js";
 import { housekeepingButtons } from "../parts/housekeeping.js";
@@ -18,18 +20,15 @@ import { workersView } from "../parts/workers.js";
 /** @typedef {import("../api.d.ts").RunDetail} RunDetail */
 
 /** @param {RunDetail} page */
-function attemptChoice({ attempts, attempt }) {
+function attemptChoice(page) {
+  const { attempts } = page;
   /** @type {[string, string][]} */
   const options = Array.from({ length: attempts }, (_, number) =>
     number === attempts - 1
       ? ["", `Attempt ${number} (latest)`]
       : [`${number}`, `Attempt ${number}`],
   );
-  const chosen = attempt?.number === attempts - 1 ? "" : `${attempt?.number}`;
-  return select("Attempt", options, chosen, (number) => {
-    setParameters({ attempt: number, since: null, until: null });
-    location.reload();
-  });
+  return select("Attempt", options, `${earlierAttempt(page) ?? ""}`, chooseAttempt);
 }
 
 /** @param {RunDetail} page */
@@ -61,44 +60,43 @@ export function showRun(main, runId) {
   // Charts that load above it would push it out of sight.
   (output.isWanted ? middle : bottom).before(output.node);
 
-  const attempt = Math.floor(numberParameter("attempt", 1e6) ?? -1);
-  follow(
-    `api/ui/live/runs/${runId}`,
-    attempt < 0 ? {} : { attempt },
-    (/** @type {RunDetail} */ page) => {
-      const { run } = page;
-      for (const part of [middle, board.node, hours.node, output.node, bottom]) part.hidden = !run;
-      if (!run) return render(top, unknownRun());
-      titleRun(page);
-      if (!isKnown) traced.refresh();
-      isKnown = true;
-      const live = run.state === "running" || run.state === "hung";
-      if (!live) traced.withdraw();
-      const mayAsk = live && viewer.is_admin;
-      const actions = [
-        page.attempts > 1 && attemptChoice(page),
-        mayAsk && button("Show stacks now", () => stacks.ask(page)),
-        mayAsk &&
-          button("Record a trace", () => traced.offer([...rolesIn(leadingAlarms(page)).suspects])),
-        button("Output", () => output.node.scrollIntoView()),
-        mayTriage(run) && toggle(`api/ui/runs/${run.id}/mute`, run.muted, "Mute run", "Unmute run"),
-        el("a.button", { href: `compare?a=${run.id}` }, "Compare"),
-        el("a.button", { href: `api/v1/runs/${run.id}/steps.csv` }, "Export steps"),
-        page.series.logged &&
-          el("a.button", { href: `api/v1/runs/${run.id}/logged.csv` }, "Export logged values"),
-        viewer.is_admin && housekeepingButtons(run),
-      ];
-      render(top, runHeader(page, false, actions), verdictCard(page), trainingFigures(page));
-      render(
-        middle,
-        restartsView(page),
-        el("div", {}, workersView(page)),
-        otherFindings(page, page.verdict.finding_id),
-      );
-      render(bottom, setup(page));
-      output.update(page);
-      board.update(page);
-      hours.update(run, page.now);
-    },
-  );
+  followAddress(`api/ui/live/runs/${runId}`, attemptQuery, (/** @type {RunDetail} */ page) => {
+    const { run } = page;
+    for (const part of [middle, board.node, hours.node, output.node, bottom]) part.hidden = !run;
+    if (!run) return render(top, unknownRun());
+    titleRun(page);
+    if (!isKnown) traced.refresh();
+    isKnown = true;
+    const live = run.state === "running" || run.state === "hung";
+    if (!live) traced.withdraw();
+    const mayAsk = live && viewer.is_admin;
+    const actions = [
+      page.attempts > 1 && attemptChoice(page),
+      mayAsk && button("Show stacks now", () => stacks.ask(page), { "data-key": "stacks" }),
+      mayAsk &&
+        button("Record a trace", () => traced.offer([...rolesIn(leadingAlarms(page)).suspects]), {
+          "data-key": "trace",
+        }),
+      button("Output", () => output.node.scrollIntoView()),
+      mayTriage(run) && toggle(`api/ui/runs/${run.id}/mute`, run.muted, "Mute run", "Unmute run"),
+      el(
+        "a.button",
+        { href: address("compare", { a: run.id, attempt_a: earlierAttempt(page) }) },
+        "Compare",
+      ),
+      el("a.button", { href: `api/v1/runs/${run.id}/steps.csv` }, "Export steps"),
+      page.series.logged &&
+        el("a.button", { href: `api/v1/runs/${run.id}/logged.csv` }, "Export logged values"),
+      viewer.is_admin && housekeepingButtons(run),
+    ];
+    render(top, runHeader(page, false, actions), verdictCard(page), trainingFigures(page));
+    render(middle, restartsView(page), el("div", {}, workersView(page)), otherFindings(page, page.verdict.finding_id));
+    render(bottom, setup(page));
+    output.update(page);
+    board.update(page);
+    hours.update(run, page.now);
+    keepFold("details", "#verdict details.further");
+    keepFold("setup", "details.setup");
+    confirmAttempt(page);
+  });
 }

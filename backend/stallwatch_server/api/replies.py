@@ -327,10 +327,18 @@ class NonFinite(Reply):
     lane_count: int
 
 
+class NonFiniteValue(Reply):
+    time: float
+    step: int
+    lane: str
+    sign: int  # of an infinity; 0 for NaN
+
+
 class Lines(Reply):
     lines: list[Line]
     band: Band | None
     non_finite: list[NonFinite] = []
+    non_finite_values: list[NonFiniteValue] = []  # only if asked for
 
 
 class Series(Reply):
@@ -366,6 +374,7 @@ class LatenessBand(Reply):
 
 class Lateness(Reply):
     times: list[float]
+    step_ranges: list[list[int]]
     rows: list[LatenessRow]
     bands: list[LatenessBand]
     order: Order

@@ -93,7 +93,12 @@ def lateness(
             )
         )
     return Lateness(
-        times=reading.times[timed].tolist(), rows=rows, bands=bands, order=order, orders=orders
+        times=reading.times[timed].tolist(),
+        step_ranges=[] if reading.step_ranges is None else reading.step_ranges[timed].tolist(),
+        rows=rows,
+        bands=bands,
+        order=order,
+        orders=orders,
     )
 
 

@@ -14,6 +14,7 @@ from stallwatch_server.api.lookup import attempt_or_404, run_or_404
 from stallwatch_server.api.ui.push import pushed
 from stallwatch_server.api.ui.training import describe_training, first_non_finite
 from stallwatch_server.api.ui.verdict import lull_s, ranked_findings, verdict
+from stallwatch_server.api.ui.window import Moment
 from stallwatch_server.api.ui.workers import describe_workers
 from stallwatch_server.services import Server
 from stallwatch_server.store.database import Database
@@ -37,16 +38,22 @@ def follow_run(
     run_id: str,
     attempt: int | None = None,
     finding: str | None = None,
+    at: Moment = None,
 ) -> replies.RunDetail | replies.UnknownRun:
-    """Shows the attempt that is named, or else that of the finding, or else the latest."""
+    """Shows the attempt that is named, or else that of the finding or time, or else the latest."""
     try:
-        return _detail(server.database, viewer, run_id, attempt, finding)
+        return _detail(server.database, viewer, run_id, attempt, finding, at)
     except HTTPException:
         return replies.UnknownRun()  # it may be about to report
 
 
 def _detail(
-    database: Database, viewer: Viewer, run_id: str, number: int | None, finding_id: str | None
+    database: Database,
+    viewer: Viewer,
+    run_id: str,
+    number: int | None,
+    finding_id: str | None,
+    moment: float | None,
 ) -> replies.RunDetail:
     with database.read() as connection:
         run = run_or_404(connection, run_id, viewer)
@@ -54,6 +61,9 @@ def _detail(
         ranked = ranked_findings(connection, run, attempts, MAX_FINDINGS, finding_id)
         if number is None:
             number = next((f.attempt for f in ranked if f.id == finding_id), None)
+        if number is None and moment is not None:
+            begun = [(a.started_at, a.number) for a in attempts if a.started_at <= moment]
+            number = max(begun)[1] if begun else 0
         by_number: dict[int | None, int] = {a.number: a.number for a in attempts}
         attempt = attempt_or_404(connection, run, by_number.get(number))
         snapshot = load_snapshot(connection, attempt, [])

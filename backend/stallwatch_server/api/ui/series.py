@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Query
 
 from stallwatch._core.columns import LoggedName, SeriesKind
-from stallwatch_server.api.replies import Band, Line, Lines, NonFinite, Series
+from stallwatch_server.api.lookup import attempt_or_404, run_or_404
+from stallwatch_server.api.replies import Band, Line, Lines, NonFinite, NonFiniteValue, Series
 from stallwatch_server.api.ui.window import Window, lane_order, lower_median, mean_by_lane
+from stallwatch_server.services import Server
 from stallwatch_server.store.series.buckets import Buckets
 from stallwatch_server.store.series.charts import Reading, means
+from stallwatch_server.store.series.non_finite import non_finite_values
 from stallwatch_server.store.series.packing import LOGGED, NON_FINITE, TIME_COLUMN, Floats
 
 router = APIRouter(prefix="/api/ui")
 
 MAX_LINES = 8
 MAX_OUTLIERS = 3
+MAX_NON_FINITE_VALUES = 20_000
 # An outlier strays from the median this many times as far as the usual lane does.
 OUTLIER_FACTOR = 4.0
 OUTLIER_MIN_SHARE = 0.05  # of the median, or identical lanes would make outliers of noise
@@ -25,16 +30,21 @@ OUTLIER_MIN_SHARE = 0.05  # of the median, or identical lanes would make outlier
 
 @router.get("/runs/{run_id}/series/{kind}")
 def read_series(
+    server: Server,
+    run_id: str,
     read: Window,
     kind: SeriesKind,
     column: Annotated[list[LoggedName], Query(max_length=16, default_factory=list)],
     keep: Annotated[list[str], Query(max_length=MAX_LINES, default_factory=list)],
     only: Annotated[list[str], Query(max_length=64, default_factory=list)],
     points: Annotated[int, Query(ge=1, le=2000)] = 240,
+    attempt: int | None = None,
+    each_non_finite: bool = False,
 ) -> Series:
     """For each column, a line for each lane, or for many lanes a band and a few lines.
 
     ``keep`` names lanes that get a line in any case. ``only`` leaves out all other lanes.
+    ``each_non_finite`` adds the single values behind the first column's marks.
     """
     if (reading := read(kind, column, points)) is None:
         return Series()
@@ -43,6 +53,15 @@ def read_series(
     if kind == LOGGED and (marks := read(NON_FINITE, column, points)):
         for name in columns.keys() - {TIME_COLUMN}:
             columns[name].non_finite = _non_finite(marks, name)
+    if each_non_finite and column and (marked := columns[column[0]].non_finite):
+        steps = [range(mark.first_step, mark.last_step + 1) for mark in marked]
+        with server.database.read() as connection:
+            if chosen := attempt_or_404(connection, run_or_404(connection, run_id), attempt):
+                found = non_finite_values(connection, chosen.key, column[0], steps)
+                columns[column[0]].non_finite_values = [
+                    NonFiniteValue(**value._asdict())
+                    for value in itertools.islice(found, MAX_NON_FINITE_VALUES)
+                ]
     return series_of(reading, columns)
 
 
