@@ -43,6 +43,11 @@ export function onAddressChange(listener) {
   for (const event of ["addresschange", "popstate"]) addEventListener(event, () => listener());
 }
 
+// Back may come before a choice has been answered, and then no update would take it back.
+addEventListener("popstate", () => {
+  for (const option of document.querySelectorAll("option")) option.selected = option.defaultSelected;
+});
+
 /** @param {string} title @param {string} trouble put first, where a narrow tab still shows it */
 export function setTitle(title, trouble = "") {
   document.title = [trouble && `⚠ ${trouble}`, title, "Stallwatch"].filter(Boolean).join(" · ");

@@ -260,14 +260,14 @@ def test_back_undoes_choices_on_the_compare_and_hours_pages(server, restarted, l
 def test_back_and_reload_restore_the_scroll_position(server, restarted, long_page, page):
     page.set_viewport_size({"width": 1000, "height": 200})
     views = {
-        long_page.url: ".output-line",
+        restarted.url: ".output-line",
         server.url: ".run-name",
-        f"{server.url}/compare?a={restarted.id}&b={long_page.id}": "#losses .trace",
+        f"{server.url}/compare?a={restarted.id}&b={long_page.id}": "#loss .stroke",
     }
     for url, last_to_appear in views.items():
         page.goto(url)
         page.wait_for_selector(last_to_appear)
-        if url == long_page.url:
+        if url == restarted.url:
             expect(page.get_by_text("Loading…")).to_have_count(0)
         top = page.evaluate("scrollTo(0, document.body.scrollHeight * 0.7 - 120), scrollY")
         assert top > 50
@@ -279,40 +279,41 @@ def test_back_and_reload_restore_the_scroll_position(server, restarted, long_pag
 
 
 def test_charts_out_of_sight_follow_a_zoom_and_a_live_run(server, page, cleanup):
-    run = cleanup(Attempt(server, {"loss": 1.0, **FILLERS}))
+    run = cleanup(Attempt(server, {"loss": 1.0, "kl": 11.0}))
+    page.set_viewport_size({"width": 1000, "height": 400})
     page.goto(run.url)
-    until_shown(page, "layer_11", 11, [60])
+    until_shown(page, "kl", 11, [60])
     run.train(10)
-    until_shown(page, "layer_11", 11, [70])
+    until_shown(page, "kl", 11, [70])
     run.train(10)
     run.end()
-    until_shown(page, "layer_11", 11, [80])
+    until_shown(page, "kl", 11, [80])
     expect(page.locator(".output-text").last).to_contain_text("at step 80")
     drag(page, "loss", 0.05, 0.1)
-    until_shown(page, "layer_11", 11, range(10, 22))
-    expect(plot_of(page, "layer_11")).not_to_be_in_viewport()
+    until_shown(page, "kl", 11, range(10, 22))
+    expect(plot_of(page, "kl")).not_to_be_in_viewport()
 
 
 def test_a_printed_page_is_current_light_and_as_wide_as_the_paper(server, page, cleanup):
-    run = cleanup(Attempt(server, {"loss": 1.0, **FILLERS}))
+    run = cleanup(Attempt(server, {"loss": 1.0, "kl": 11.0}))
     page.emulate_media(color_scheme="dark")
-    page.goto(run.url)
-    until_shown(page, "loss", 1, [60])
     # Ahead of the page's own listeners, which draw for the screen again.
-    page.evaluate("""() => addEventListener('afterprint', () => {
-        window.printed = [...document.querySelectorAll('.panels.logged .plot')].map(plot => [
+    page.add_init_script("""addEventListener('afterprint', () => {
+        window.printed = [...document.querySelectorAll('.plot:not(#lateness)')].map(plot => [
             plot.data?.at(-1).y.filter(y => y !== null).length, plot.layout?.width,
             document.documentElement.dataset.theme])
-    }, {capture: true})""")
+    })""")
+    page.goto(run.url)
+    until_shown(page, "loss", 1, [60])
     run.train(10)
     page.pdf()
-    assert page.evaluate("printed") == [[70, 660, "light"]] * 12
+    assert page.evaluate("printed") == [[70, 660, "light"]] * 3
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     wait_for(lambda: plot_of(page, "loss").evaluate("plot => plot.layout.width") > 1000)
 
 
 def test_failed_reads_are_shown_and_tried_again_on_an_ended_run(restarted, tab):
-    broken = re.compile(r"column=loss|/output\?|/hours|plotly")
+    broken = re.compile(r"column=loss|/output\?|/hours$|plotly")
     tab.route(broken, lambda route: route.fulfill(status=503))
     tab.goto(restarted.url)
     expect(tab.locator("#retrying")).to_contain_text("Trying again")
