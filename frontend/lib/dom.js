@@ -86,6 +86,7 @@ function arrange(container, nodes) {
 
 /** Gives whichever of the two remains. @param {ChildNode} old @param {Node} fresh */
 function update(old, fresh) {
+  if (old instanceof Text && fresh instanceof Text) return retype(old, fresh.data);
   if (!(old instanceof Element && fresh instanceof Element && old.tagName === fresh.tagName)) {
     if (old.isEqualNode(fresh)) return old;
     old.replaceWith(fresh);
@@ -98,14 +99,32 @@ function update(old, fresh) {
     else old.setAttribute(name, value);
     // A control that has been used no longer follows these attributes by itself.
     if (name === "selected" || name === "checked") Reflect.set(old, name, value !== null);
+    if (name === "value" && old instanceof HTMLInputElement && old.value !== value) {
+      old.value = value ?? "";
+    }
   }
   for (const name of HANDLERS) Reflect.set(old, name, Reflect.get(fresh, name));
   render(old, ...fresh.childNodes);
   return old;
 }
 
-/** An element is never reused for one with another key. @param {Node} node */
-const keyOf = (node) => (node instanceof Element ? node.getAttribute("data-key") : null);
+/** Leaves what is the same at both ends, so that a selection there stays. @param {Text} node @param {string} text */
+function retype(node, text) {
+  const old = node.data;
+  if (old === text) return node;
+  const most = Math.min(old.length, text.length);
+  let [head, tail] = [0, 0];
+  while (head < most && old[head] === text[head]) head += 1;
+  while (head + tail < most && old.at(-1 - tail) === text.at(-1 - tail)) tail += 1;
+  node.replaceData(head, old.length - head - tail, text.slice(head, text.length - tail));
+  return node;
+}
+
+/** An element is never reused for one with another key, or without one, of another kind. @param {Node} node */
+const keyOf = (node) =>
+  node instanceof Element
+    ? (node.getAttribute("data-key") ?? `<${node.tagName} ${node.classList[0] ?? ""}>`)
+    : null;
 
 /** @param {string} label @param {() => unknown} onclick @param {Record<string, unknown>} more */
 export const button = (label, onclick, more = {}) =>

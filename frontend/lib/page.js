@@ -45,7 +45,8 @@ export function onAddressChange(listener) {
 
 // Back may come before a choice has been answered, and then no update would take it back.
 addEventListener("popstate", () => {
-  for (const option of document.querySelectorAll("option")) option.selected = option.defaultSelected;
+  for (const option of document.querySelectorAll("option"))
+    option.selected = option.defaultSelected;
 });
 
 /** @param {string} title @param {string} trouble put first, where a narrow tab still shows it */

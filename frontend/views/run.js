@@ -90,7 +90,12 @@ export function showRun(main, runId) {
       viewer.is_admin && housekeepingButtons(run),
     ];
     render(top, runHeader(page, false, actions), verdictCard(page), trainingFigures(page));
-    render(middle, restartsView(page), el("div", {}, workersView(page)), otherFindings(page, page.verdict.finding_id));
+    render(
+      middle,
+      restartsView(page),
+      el("div", {}, workersView(page)),
+      otherFindings(page, page.verdict.finding_id),
+    );
     render(bottom, setup(page));
     output.update(page);
     board.update(page);
