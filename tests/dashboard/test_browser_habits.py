@@ -21,7 +21,7 @@ FILLERS = {f"layer_{n:02}": float(n) for n in range(14)}
 
 
 class Attempt:
-    """Ranks that began ``age_s`` ago and took a step a second. A value is a number or a function."""
+    """Ranks that began ``age_s`` ago and took a step a second. A value may be a function."""
 
     def __init__(self, server, logged, run_id=None, *, steps=60, age_s=300, ranks=2):
         self.server, self.logged, self.age_s = server, logged, age_s

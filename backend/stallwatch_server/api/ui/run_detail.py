@@ -53,7 +53,7 @@ def _detail(
     run_id: str,
     number: int | None,
     finding_id: str | None,
-    moment: float | None,
+    moment: float | None = None,
 ) -> replies.RunDetail:
     with database.read() as connection:
         run = run_or_404(connection, run_id, viewer)
