@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from stallwatch._core import wire
+from stallwatch_server.access.projects import ANYONE
 from stallwatch_server.api.ui import fleet, run_detail, run_list
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.diagnosis.thresholds import Thresholds
@@ -117,7 +118,7 @@ def test_any_reports_can_be_judged_and_shown(shared_store, ranks):
     judge = Judge(store.database, store.writer, Thresholds(), 0)
     judge._log_failure = fail
     judge.judge_all(1001)
-    assert run_detail._detail(store.database, run_id, None, None).run.id == run_id
+    assert run_detail._detail(store.database, ANYONE, run_id, None, None).run.id == run_id
     assert run_list._row(store.database, run_id).id == run_id
     for attempt in store.read(attempts_of, key := store.run(run_id).key):
         store.read(survey_of, key, attempt)

@@ -76,6 +76,7 @@ def judge(store, at=NOW):
 def accuse(store, run_id, attempt, title, *suspects, kind="straggler", cause="compute", at=NOW):
     key = store.run(run_id).key
     words = {"id": title, "rule": "made up", "title": title, "advice": "", "severity": "warning"}
+    words["evidence"] = {"message": "any \0 text"}
     times = {"state": "open", "opened_at": at, "confirmed_at": at}
     finding = Finding(kind=kind, cause=cause, suspects=list(suspects), **words, **times)
     store.write(findings.save, key, store.read(runs.attempts_of, key)[attempt].key, finding)

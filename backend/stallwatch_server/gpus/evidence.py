@@ -110,9 +110,10 @@ def _reported(snapshot: Snapshot, alarms: list[tuple[Alarm, set[str]]]) -> Itera
                 events.append(("lost", 0, gpu.lost_at_s))
             for kind, number, at_s in events:
                 cause: Cause = "gpu_lost" if gpu.lost else "xid"
+                source = f"{process.id} {at_s}"
                 about_at = found_at.get((gpu.uuid, cause), process.reported_at["gpus"])
                 at = about_at if at_s is None else process.started_at + at_s
-                yield Fault(gpu.uuid, kind, number, f"{process.id} {at_s}", at, None)
+                yield Fault(gpu.uuid, kind, number, source, min(at, process.heard_at), None)
 
 
 def _memory_errors(connection: sa.Connection, attempt_key: int) -> Iterator[Fault]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import time
 from concurrent.futures import Future
@@ -75,5 +74,5 @@ class Surveyor:
                 self._has_logged = True
                 log.exception("the GPUs of a run could not be recorded")
             return None
-        found = {"run": run, "surveys": surveys, "versions": versions, "now": clock.now()}
-        return self._writer.submit(functools.partial(gpu_surveys.save, **found))
+        now = clock.now()
+        return self._writer.submit(lambda c: gpu_surveys.save(c, run, surveys, versions, now))

@@ -50,7 +50,7 @@ def use_of(
         readings |= report.readings
     on_it = [report for report in reports if report.ranks]
     heard = [r.run for r in on_it if any(now - rank.heard_at <= SILENT_S for rank in r.ranks)]
-    unheard = [*(report.run for report in on_it), *silent]
+    unheard: list[Run | RunLabel] = [*(report.run for report in on_it), *silent]
     if any(report.gpu.lost for report in fresh) or (was_lost and not fresh):
         return Use("lost", heard, {})
     if heard:

@@ -124,7 +124,7 @@ class _Known:
         now_is = use.use_of(live, self._silent_on(cards), was_lost, self._now)
         users = [replies.GpuUser.model_validate(r) for r in now_is.runs if self._sees(r.project)]
         return replies.FleetGpu(
-            **card._asdict() | {"lost": now_is.state == "lost", "seen_at": round(cards[0].seen_at)},
+            **card._replace(lost=now_is.state == "lost", seen_at=round(cards[0].seen_at))._asdict(),
             index=card.gpu_index,
             state=now_is.state,
             is_reported=bool(use.current(live, self._now)),
@@ -133,8 +133,8 @@ class _Known:
             readings={column: round(value) for column, value in now_is.readings.items()},
             faults=[_fault(event, self._runs) for event in events],
             findings=[replies.GpuFinding.model_validate(alarm) for alarm in alarms],
-            concern=concern and replies.GpuConcern.model_validate(concern),
-            review=review and replies.Signed.model_validate(review),
+            concern=replies.GpuConcern.model_validate(concern) if concern else None,
+            review=replies.Signed.model_validate(review) if review else None,
         )
 
     def _sees(self, project: str) -> bool:

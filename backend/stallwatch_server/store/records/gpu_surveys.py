@@ -119,7 +119,9 @@ def attempt_versions(connection: sa.Connection, run_key: int) -> dict[str, str]:
 
 def alarms_of(connection: sa.Connection, attempt_key: int) -> list[Alarm]:
     query = sa.select(*(findings.c[name] for name in Alarm._fields[:-1]))
-    query = query.add_columns(findings.c.evidence["gpu_uuid"].as_string())
+    # PostgreSQL cannot look into JSON that holds a NUL, as an error's message may.
+    has_one = findings.c.kind == "hardware"
+    query = query.add_columns(sa.case((has_one, findings.c.evidence["gpu_uuid"].as_string())))
     own = query.where(findings.c.attempt_key == attempt_key, findings.c.severity != "info")
     return [Alarm(*row) for row in connection.execute(own)]
 
