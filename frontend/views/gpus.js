@@ -94,7 +94,7 @@ function hostCard(host, shown, { gpus, retired, now }) {
 export function showGpus(main) {
   const [head, filters, list] = [el("div.page-head"), el("div.actions"), el("div")];
   /** @type {Fleet} */
-  let fleet = { gpus: [], retired: [], now: 0 };
+  let fleet = { gpus: [], retired: [], now: 0, behind: null };
   const search = /** @type {HTMLInputElement} */ (
     el("input", {
       type: "search",
