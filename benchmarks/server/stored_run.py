@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from benchmarks.figures import Figure
 from benchmarks.server.traffic import Rank
 from stallwatch._core.findings import Finding
+from stallwatch_server.access.projects import ANYONE
 from stallwatch_server.api.ui import run_detail
 from stallwatch_server.commands.serve import collect_garbage_rarely
 from stallwatch_server.diagnosis.judge import Judge
@@ -40,7 +41,7 @@ def measure(folder: Path) -> Iterator[Figure]:
             _fill(connection)
         judge = Judge(database, writer, Thresholds(), 0)
         judged_ms = _cpu_ms(lambda: judge.judge_all(NOW))
-        shown_ms = _cpu_ms(lambda: run_detail._detail(database, RUN_ID, None, None))
+        shown_ms = _cpu_ms(lambda: run_detail._detail(database, ANYONE, RUN_ID, None, None))
     yield Figure(
         f"{RANKS:,} ranks with old stacks, after {PAUSES:,} pauses",
         f"{judged_ms:.0f} ms to judge, {shown_ms:.0f} ms for its page",

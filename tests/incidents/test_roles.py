@@ -43,7 +43,6 @@ def team(tmp_path_factory):
         ours.stuck = theirs.stuck = 1
         for run in (ours, theirs):
             run.finding_id = wait_for(lambda run=run: server.alarms(run.name))[0]["id"]
-        wait_for(lambda: slack.tries)
         people = {
             "viewer": server.token("viewer", "bob", "lm"),
             "owner": server.token("viewer", ANA, "lm"),
@@ -58,11 +57,12 @@ def labels(tab):
 
 
 def press_everything(tab):
-    """Each button once, with those that it brings up. Nothing is deleted or left switched on."""
+    """Each button once, with those that it brings up. No run is deleted or left muted."""
     pressed = {"Sign out"}
     while True:
         tab.evaluate("document.querySelectorAll('details').forEach((one) => (one.open = true))")
-        if not (left := sorted(labels(tab) - pressed)):
+        # Backwards, so that Retry comes before Dismiss.
+        if not (left := sorted(labels(tab) - pressed, reverse=True)):
             return
         pressed.add(label := left[0])
         # In one step, as an update may take the button away.
@@ -104,6 +104,9 @@ def test_every_button_that_a_person_sees_works(team, browser, who, offered):
         tab.on("request", lambda request: request.method != "GET" and writes.append(request))
         expect(tab.locator("#verdict")).to_contain_text("stuck")
         assert labels(tab) & (TRIAGE | ADMINS) == offered
+        if who in ("viewer", "owner"):  # who then dismisses it
+            expect(tab.locator("#failed-alerts")).to_contain_text("could not be delivered")
+            assert ("Retry" in labels(tab)) == (who == "owner")
         for path, shown in pages.items():
             tab.goto(f"{team.server.url}/{path}")
             tab.locator(shown).first.wait_for()
@@ -185,6 +188,7 @@ def test_no_answer_tells_another_projects_id_from_an_unknown_one(team, cleanup, 
     routes += [
         ("GET", f"/api/ui/compare?a={team.ours.id}&b={{run_id}}"),
         ("GET", "/api/ui/runs?search={run_id}"),
+        ("GET", "/api/ui/alerts/failed?run={run_id}"),
         ("GET", "/api/v1/runs?cursor={run_id}"),
         ("WEBSOCKET", "/api/ui/live/choices?words={run_id}"),
     ]

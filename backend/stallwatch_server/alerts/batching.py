@@ -78,6 +78,8 @@ def _in_turn(waiting: Sequence[Outline]) -> Iterator[Outline]:
 
 
 def _cause(alert: Outline) -> Hashable:
+    if alert.kind is None and alert.server is None:
+        return alert.detail  # a revoked token is not an outage
     if alert.kind != "crash":
         place = alert.location and (alert.location["file"], alert.location["line"])
         return alert.server, alert.kind, alert.cause, place, alert.closed_as

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stallwatch._core.findings import Suspect
+from stallwatch._core.wire import TOKEN_REVOKED
 from stallwatch._core.wording import duration, listed, numbered
 from stallwatch_server import lockout_wording
 from stallwatch_server.incident_wording import closing_words, cost_words
@@ -38,7 +39,7 @@ def notice_of(alert: Alert, server_url: str) -> Notice:
     if alert.ending is not None:
         return Notice(_end_title(alert.event, alert.ending), link)
     if finding is None:
-        if alert.event == NO_CONTACT and alert.run.token_revoked_at is not None:
+        if alert.detail == TOKEN_REVOKED:
             return Notice(lockout_wording.TITLE, link, advice=lockout_wording.ADVICE)
         if alert.event == NO_CONTACT:
             title = f"Out of contact since step {alert.run.steps:,}"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from stallwatch._core.findings import Finding
+from stallwatch._core.wire import TOKEN_REVOKED
 from stallwatch_server.diagnosis.engine import apply_rules
 from stallwatch_server.diagnosis.hang_orders import HangOrders
 from stallwatch_server.diagnosis.lifecycle.course import sequel_of
@@ -229,7 +230,9 @@ class Judge:
             silent = judgement.out_of_contact
             if silent is not None and runs.set_silence_reported(connection, run.key, silent):
                 event = alerts.NO_CONTACT if silent else alerts.BACK_IN_CONTACT
-                telling.queue(connection, run.key, None, event, now)
+                # On the alert, as a thread still shows it after the run has a token again.
+                why = TOKEN_REVOKED if silent and run.token_revoked_at is not None else None
+                telling.queue(connection, run.key, None, event, now, detail=why)
             # Only once it has settled are its last rows and its cause of death in.
             if judgement.settled and judgement.state in ENDED:
                 telling.queue_end(connection, run.key, judgement.state, now)

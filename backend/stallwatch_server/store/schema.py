@@ -390,7 +390,7 @@ alerts = sa.Table(
     sa.Column("tried_at", sa.Double),
     sa.Column("error", sa.Text),
     sa.Column("server", sa.Text),
-    sa.Column("detail", sa.Text),  # of what is wrong with that server
+    sa.Column("detail", sa.Text),  # of what is wrong with that server, or why a run is silent
     sa.Column("requeued_at", sa.Double),  # after it had failed
     sa.Column("thread", sa.Text, index=True),  # in Slack: the channel's id, a space and the `ts`
     sa.Column("shown", sa.Text),  # if it began that thread, a digest of what its message says

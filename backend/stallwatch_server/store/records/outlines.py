@@ -19,6 +19,7 @@ class Outline:
     created_at: float
     run_key: int | None
     server: str | None
+    detail: str | None
     destination: str
     thread: str | None  # the Slack thread that it began or replied to
     shown: str | None
@@ -78,7 +79,7 @@ WITH_SUBJECTS = alerts.outerjoin(runs).outerjoin(findings, findings.c.key == ale
 _OUTLINES = (
     sa.select(
         *alerts.c["key", "event", "created_at", "run_key", "server", "destination", "finding_key"],
-        *alerts.c["thread", "shown", "shown_at"],
+        *alerts.c["detail", "thread", "shown", "shown_at"],
         *findings.c["kind", "cause", "severity", "title", "location"],
         *findings.c["confirmed_at", "resolved_at", "closed_as", "acknowledged_at"],
         runs.c.name.label("run_name"),

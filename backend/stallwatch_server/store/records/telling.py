@@ -33,9 +33,10 @@ def queue(
     event: str,
     now: float,
     held: bool = False,
+    detail: str | None = None,
 ) -> None:
     """``held`` keeps it back a little, so that the message has the line that a profile finds."""
-    about = {"run_key": run_key, "finding_key": finding_key, "event": event}
+    about = {"run_key": run_key, "finding_key": finding_key, "event": event, "detail": detail}
     connection.execute(
         alerts.insert().values(**about, state="held" if held else "new", created_at=now)
     )

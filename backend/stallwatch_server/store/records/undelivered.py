@@ -8,6 +8,7 @@ from typing import Literal
 
 import sqlalchemy as sa
 
+from stallwatch._core.wire import TOKEN_REVOKED
 from stallwatch_server.run_states import ENDED
 from stallwatch_server.store.records.alerts import ALL_CLEARS, BEHIND, NO_CONTACT, same_matter
 from stallwatch_server.store.records.outlines import ALL_CLEAR_KEY, WITH_SUBJECTS
@@ -33,6 +34,7 @@ _TITLE = sa.case(
     (alerts.c.event == BEHIND, "The server is behind"),
     (alerts.c.run_key.is_(None), "The server was behind"),
     (alerts.c.event.in_(ENDED), "The run ended"),
+    (alerts.c.detail == TOKEN_REVOKED, "Its token was revoked"),
     (alerts.c.event == NO_CONTACT, "Out of contact"),
     else_="The run was out of contact",
 )

@@ -11,7 +11,8 @@ from stallwatch_server.store.schema import processes, runs, tokens
 
 _LAST_MOMENTS_S = 5.0  # a process that was heard within these was still reporting
 
-_PROCESS, _TOKEN = sa.bindparam("process"), sa.bindparam("token")
+_PROCESS = sa.bindparam("process", type_=sa.BigInteger)
+_TOKEN = sa.bindparam("token", type_=sa.BigInteger)
 _REVOKED_AT = sa.select(tokens.c.revoked_at).where(tokens.c.key == _TOKEN)
 _SET_TOKEN = processes.update().where(processes.c.key == _PROCESS).values(token_key=_TOKEN)
 _ITS_RUN = sa.select(processes.c.run_key).where(processes.c.key == _PROCESS).scalar_subquery()
