@@ -21,7 +21,7 @@ TWO_HANGS = """
 
     class Net(torch.nn.Linear):
         def forward(self, x):
-            if dist.get_rank() == 1 and step in (10, 100):
+            if dist.get_rank() == 1 and step in (10, 15):
                 stick_until(f"go-on-{step}")
             return super().forward(x)
 
@@ -57,9 +57,11 @@ def test_a_second_hang_is_alerted_by_the_same_limit_as_the_first(new_server, new
     (job.folder / "go-on-10").touch()
     job.until(lambda: len(events()) == 3)
     assert events() == ["opened", "resolved", "opened"]
+    first, second = (m["finding"] for m in hook.messages if m["event"] == "opened")
+    assert first["id"] != second["id"]
     # Neither the rank that stuck nor the one that waited has learned the five seconds.
     for status in statuses_of(server, server.run(job.name)["id"]):
-        assert status.step == 100
+        assert status.step == 15
         assert max(status.longest_pause_s, *status.slowest_s.values()) < 4
 
 

@@ -98,6 +98,9 @@ class _Look:
         for seen in verdict:
             known = unseen.pop(seen.incident, None)
             if not isinstance(seen, Hold):
+                if known and known.kind == "hang" and rule.has_recovered(known, self._snapshot):
+                    self._advance(known, Cleared())
+                    known = None
                 self._describe(known, replace(seen, rule=rule.name))
             elif known is not None:
                 self._advance(known, Held())
@@ -177,8 +180,10 @@ class _Look:
         snapshot, sequel = self._snapshot, self._sequel
         if math.isinf(rule.clear_s):
             return None
-        if phase_of(finding) == "left behind" or rule.has_recovered(finding, snapshot):
+        if phase_of(finding) == "left behind":
             return Cleared()
+        if rule.has_recovered(finding, snapshot):
+            return Cleared(0.0 if self.is_over else rule.relapse_s(finding, snapshot))
         if finding.kind == "crash" and snapshot.superseded:
             if sequel.ran_at is not None:
                 return Ended("restarted", sequel.ran_at)

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from stallwatch._core.findings import Finding
 from stallwatch._core.wire import MAX_TEXT_CHARS, clip
+from stallwatch_server.diagnosis.rules.hang import has_recovered
 from stallwatch_server.snapshot import Snapshot
 from stallwatch_server.store.records.faults import last_hang
 
@@ -46,6 +47,8 @@ class HangOrders:
             earlier.launcher_ids = sorted(set(earlier.launcher_ids) - launcher_ids)
         if attempt_key is None:
             return
+        if hang is not None and has_recovered(hang, snapshot):
+            hang = None  # only its all-clear is still to come
         # Once one rank has acted on an order, it stands for the rest, though the hang has closed.
         if hang is None and any(rank.was_ended_on_hang for rank in snapshot.ranks):
             hang = last_hang(connection, attempt_key)

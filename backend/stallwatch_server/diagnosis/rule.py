@@ -29,5 +29,7 @@ class Rule:
     # About a job that is training: not applied during a hang or after a crash, and its findings
     # end with the attempt.
     while_training: bool = False
-    # Proof that a finding which the rule no longer sees is over, so that it need not wait.
+    # Proof that a finding which the rule no longer sees is over. What it sees next is a new one.
     has_recovered: Callable[[Finding, Snapshot], bool] = lambda finding, snapshot: False
+    # How long the all-clear still waits after such proof, in case the trouble is back at once.
+    relapse_s: Callable[[Finding, Snapshot], float] = lambda finding, snapshot: 0.0

@@ -13,6 +13,7 @@ from stallwatch_server.diagnosis.run_state import outcome
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Snapshot
 
+_CLEAR_S, _MOVING_S, _BETWEEN_STEPS_S = 10.0, 3.0, 1.0
 # The most telling explanation first: one incident is one finding.
 _EXPLANATIONS = (
     mismatch.mismatch,
@@ -87,4 +88,16 @@ def has_recovered(finding: Finding, snapshot: Snapshot) -> bool:
     return bool(ranks) and all(rank.status.step > steps[rank.rank] for rank in ranks)
 
 
-RULE = Rule("hang", judge, clear_s=10, has_recovered=has_recovered)
+def _relapse_s(finding: Finding, snapshot: Snapshot) -> float:
+    """A few steps and another standstill deserve no all-clear that is false as it arrives."""
+    if finding.kind != "hang":
+        return 0.0
+    stands_still = any(
+        rank.status.since_step_s > max(_BETWEEN_STEPS_S, 2 * rank.status.slowest_s.get("step", 0))
+        for rank in snapshot.ranks
+        if not rank.has_ended
+    )
+    return _CLEAR_S if stands_still else _MOVING_S
+
+
+RULE = Rule("hang", judge, _CLEAR_S, has_recovered=has_recovered, relapse_s=_relapse_s)
