@@ -12,9 +12,9 @@ from support.jobs import torchrun
 from support.slack import Receiver
 
 SCRIPT = """
-    import time, stallwatch
+    import os, time, stallwatch
     stallwatch.init()
-    while True:
+    while not os.path.exists("enough"):
         time.sleep(0.05)
         stallwatch.step()
 """
@@ -22,7 +22,7 @@ TITLE = "The job was stopped because its terminal closed (SIGHUP)"
 TORCHRUN = shlex.join(torchrun(2, "--standalone", "--local-addr=127.0.0.1"))
 
 
-def close_terminal_under(job, command):
+def close_terminal(job, command):
     ours, theirs = os.openpty()
     variables = {"STALLWATCH_SERVER": job.server.url, "STALLWATCH_NAME": job.name}
     job.write(SCRIPT)
@@ -39,6 +39,10 @@ def close_terminal_under(job, command):
     os.write(ours, f"{command}\n".encode())
     job.until(lambda: job.server.run(job.name).get("steps"))
     os.close(ours)
+
+
+def stop_by_closing_terminal(job, command):
+    close_terminal(job, command)
     run = job.until_state("stopped")
     job.until_alarm()
     [finding] = job.server.alarms(job.name)
@@ -52,14 +56,22 @@ def close_terminal_under(job, command):
     ids=["python", "torchrun", "nohup"],
 )
 def test_each_launcher(job, command):
-    close_terminal_under(job, command)
+    stop_by_closing_terminal(job, command)
+
+
+def test_a_job_that_survives_it_is_not_said_to_be_stopped(job):
+    close_terminal(job, "stallwatch run -- nohup python train.py")
+    job.process.wait()
+    (job.folder / "enough").touch()
+    job.until_state("finished")
+    assert not job.server.alarms(job.name)
 
 
 def test_the_page_status_and_the_alert_give_the_fix(new_job, new_server, cleanup, page):
     hook = cleanup(Receiver())
     server = new_server(STALLWATCH_WEBHOOK=hook.url, STALLWATCH_WEBHOOK_SECRET="a secret")
     job = new_job(server)
-    run = close_terminal_under(job, "stallwatch run -- python train.py")
+    run = stop_by_closing_terminal(job, "stallwatch run -- python train.py")
     alert = str(wait_for(lambda: hook.messages)[0])
     status = subprocess.check_output(
         [BIN / "stallwatch", "status", "--server", server.url],

@@ -1,5 +1,6 @@
 """`--on-hang restart` and `--on-fault`, with real jobs under real launchers."""
 
+import itertools
 import json
 import re
 
@@ -158,3 +159,30 @@ def test_faults_go_only_to_the_job_that_had_them(server):
     with agent(server, later):
         assert (told(first), told(later)) == (1, 0)
     assert told(hello("requeued", process_id=first.process_id, project="theirs")) == 0
+
+
+def test_a_lost_gpu_is_a_fault_of_its_host(server):
+    greeting = hello("lost-gpu", host="node-3")
+    facts, gpus = wire.Facts(gpu_uuids=["GPU-a"]), [wire.Gpu("GPU-a", 0, lost=True)]
+    with agent(server, greeting) as rank:
+        wait_for(lambda: rank.ask(wire.Batch(1, facts=facts, gpus=gpus)).faults)
+    with agent(server) as asker:
+        [fault] = asker.ask(wire.FaultQuery(greeting)).faults
+    told = json.loads(fault.json)
+    assert (told["kind"], told["guilty_hosts"]) == ("hardware", ["node-3"])
+
+
+def test_a_restarted_rank_that_takes_an_empty_seat_is_not_ended(server):
+    stuck = wire.Status(20, "backward", 100, 60, 60, 60, backwards=20, stall_after_s=1)
+    threads = [wire.Thread("MainThread", [wire.Frame("train.py", 7, "main")], "training")]
+    times_s = itertools.count(0.01, 0.01)
+
+    def hears_of_hang(rank):
+        stall = wire.Stall(20, 100, threads)
+        return rank.ask(wire.Batch(next(times_s), status=stuck, stall=stall)).hang
+
+    with agent(server, hello("empty-seat", 0, 2)) as old:
+        wait_for(lambda: hears_of_hang(old))
+        with agent(server, hello("empty-seat", 1, 2)) as new:
+            assert not new.ask(wire.Batch(0)).hang
+            assert hears_of_hang(old)

@@ -51,6 +51,13 @@ def _is_in_foreground() -> bool:
         return False
 
 
+def _ignores(pid: int, number: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as status:
+        masks = (line.split()[1] for line in status if line.startswith("SigIgn"))
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    return False
+
+
 class Job:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._stopped_by: str | None = None
@@ -106,7 +113,7 @@ class Job:
             self._ended.set()
 
     def _forward(self, number: int, frame: FrameType | None) -> None:
-        if number in _STOPPING:
+        if number in _STOPPING and not (number == signal.SIGHUP and _ignores(self.pid, number)):
             self._stopped_by, self._stopped_at = signal_name(number), time.monotonic()
         # A terminal sends its keys to the whole foreground group, so the job has this one already.
         if not (number in _FROM_KEYBOARD and _is_in_foreground()):

@@ -201,7 +201,7 @@ class Monitor:
         self._stopped.set()
         self._send_artifacts(guarded(self._requests.finish)())
         if self._witness is not None:
-            self._witness.finish(process_exits)
+            self._witness.finish(process_exits, has_failed=self._ending is not None)
         self._telemetry.stop()
         gc.callbacks.remove(stopwatch)
         device_clock.collect()

@@ -61,7 +61,7 @@ class FaultCommand:
         self._news: object = (0, None)
         self._one_at_a_time = threading.Lock()
         self._running: subprocess.Popen[bytes] | None = None
-        self._has_warned = False
+        self._has_warned = self._is_server_too_old = False
 
     def take(self, faults: int, hang_id: str | None) -> None:
         """From an acknowledgement. Never blocks."""
@@ -94,7 +94,7 @@ class FaultCommand:
             return False
 
     def _ask(self) -> wire.Faults | None:
-        if self._settings.server is None:
+        if self._settings.server is None or self._is_server_too_old:
             return None
         question = wire.FaultQuery(redacted(self._hello()), self._heard[-wire.MAX_FAULTS :])
         try:
@@ -102,10 +102,10 @@ class FaultCommand:
                 connection.send(wire.encode(question))
                 return receive(connection, wire.Faults, ANSWER_LIMIT_S)
         except FAILURES as error:
+            self._is_server_too_old = isinstance(error, RefusedError) and "malformed" in str(error)
             if not self._has_warned:
                 self._has_warned = True
-                is_old = isinstance(error, RefusedError) and "malformed" in str(error)
-                why = "it is too old for that" if is_old else error
+                why = "it is too old for that" if self._is_server_too_old else error
                 note(f"--on-fault cannot get findings from {self._settings.server} ({why})")
             return None
 

@@ -91,9 +91,9 @@ class WitnessPipes:
         if news != self._said.get("faults", [0, None]):
             self._say(faults=news)
 
-    def finish(self, process_exits: bool) -> None:
+    def finish(self, process_exits: bool, has_failed: bool = False) -> None:
         """At exit the witness stays, to see whether the process then dies in its clean-up."""
-        self._say(exiting=True, dismissed=not process_exits)
+        self._say(exiting=True, dismissed=not process_exits, failed=has_failed)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._starter.wait(0.1)
         if not process_exits:

@@ -126,7 +126,9 @@ class Witness:
             page = b"" if self._last_call is None else os.pread(self._last_call, 2**16, 0)
             self._reporter.end(self._known, status, oom_kills, self._dump, page)
         if self._known.get("settings", {}).get("on_fault") and self._load_reporter():
-            self._reporter.orders.see_out(self._known, has_failed=status != 0)
+            is_orderly = self._known.get("exiting") and not (status or self._known.get("failed"))
+            was_stopped = status in (signal.SIGINT, signal.SIGTERM)
+            self._reporter.orders.see_out(self._known, not (is_orderly or was_stopped))
 
     def _load_reporter(self) -> bool:
         if self._reporter is None and "path" in self._known:

@@ -14,7 +14,7 @@ from stallwatch_server.store.schema import findings
 
 _IS_FAILURE = findings.c.kind.in_(("hang", "crash")) & (findings.c.severity != "info")
 # A hang that the job got over did not end its attempt.
-_HAS_LASTED = findings.c.closed_as.is_distinct_from("recovered")
+_HAS_LASTED = sa.func.coalesce(findings.c.closed_as, "").not_in(("recovered", "withdrawn"))
 
 
 @dataclass(frozen=True)
