@@ -45,10 +45,6 @@ def test_torchrun_restarts_two_nodes_one_of_which_is_suspended(new_job, server, 
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         is_first = not os.path.exists("started")
         open("started", "w").close()
-        # torchrun keeps its store across restarts, with the last attempt's addresses in it.
-        port = int(os.environ["PORT_1" if is_first else "PORT_2"])
-        store = dist.TCPStore("127.0.0.1", port, 2, RANK == 0)
-        dist.init_process_group("gloo", store=store, rank=RANK, world_size=2)
         model, optimizer = distribute(Model(0.005))
         for step in range(100):
             if is_first and step == 12 and RANK == 1:
@@ -56,15 +52,13 @@ def test_torchrun_restarts_two_nodes_one_of_which_is_suspended(new_job, server, 
             train(model, optimizer)
         leave()
     """
-    nodes, ports = [new_job(server), new_job(server)], [free_port() for _ in range(3)]
-    for rank, node in enumerate(nodes):
+    nodes = [new_job(server), new_job(server)]
+    place = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    for node in nodes:
         node.name = nodes[0].name
-        place = ["--nnodes=2", f"--node-rank={rank}", f"--master-port={ports[0]}"]
         node.write(script).start(
-            *torchrun(1, *place, "--master-addr=127.0.0.1", "--max-restarts=1"),
+            *torchrun(1, *place, "--local-addr=127.0.0.1", "--max-restarts=1"),
             flags=["--on-hang=restart", "--stall-after=2", "--on-fault", RECORD],
-            PORT_1=ports[1],
-            PORT_2=ports[2],
             TMPDIR=node.folder,  # as on separate machines
         )
     for node in nodes:

@@ -80,7 +80,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _job_environment(settings: Settings, process_id: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, **settings.as_variables(), "PYTHONPATH": path, UNDER_RUN: process_id}
+    # torchrun would keep one store, from which restarted ranks may read dead peers' addresses.
+    defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if settings.on_hang == "restart" else {}
+    own = {**settings.as_variables(), "PYTHONPATH": path, UNDER_RUN: process_id}
+    return {**defaults, **os.environ, **own}
 
 
 def _follow(job: Job, settings: Settings, process_id: str) -> bool:
@@ -108,7 +111,7 @@ def _follow(job: Job, settings: Settings, process_id: str) -> bool:
 
     def take(ack: wire.Ack) -> None:
         if command is not None:
-            command.take(ack.faults, ack.hang and ack.hang.finding_id)
+            command.take(ack.faults, ack.hang.finding_id if ack.hang else None)
         verdicts.take(ack)
 
     verdicts = Verdicts(settings, order_kill if settings.on_hang == "kill" else None, prints=True)

@@ -31,7 +31,7 @@ class Orders:
     def take(self, known: Known, ack: wire.Ack) -> None:
         """The answer to a testimony that the rank is frozen or suspended."""
         settings, under_run = Settings(**known["settings"]), UNDER_RUN in os.environ
-        self.hear_of_faults(known, ack.faults, ack.hang and ack.hang.finding_id)
+        self.hear_of_faults(known, ack.faults, ack.hang.finding_id if ack.hang else None)
         if ack.hang is None or not verdicts.ends_itself(settings, under_run):
             return
         if settings.on_hang == "restart" and self._hello(known).identity.only_launches:

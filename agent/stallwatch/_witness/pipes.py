@@ -87,7 +87,7 @@ class WitnessPipes:
 
     def pass_on(self, ack: Ack) -> None:
         """What the witness needs in order to run the `--on-fault` command."""
-        news = [ack.faults, ack.hang and ack.hang.finding_id]
+        news = [ack.faults, ack.hang.finding_id if ack.hang else None]
         if news != self._said.get("faults", [0, None]):
             self._say(faults=news)
 
