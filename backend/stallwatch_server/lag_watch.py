@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from concurrent.futures import Future
 
 from stallwatch._core.wording import duration
 from stallwatch_server import clock
@@ -56,7 +57,8 @@ class LagWatch:
         written = self._writer.submit(
             lambda c: tell_whether_behind(c, self._name, is_behind, detail, now)
         )
-        written.add_done_callback(lambda done: done.exception() and self._forget_told())
+        written.add_done_callback(self._retry_if_failed)
 
-    def _forget_told(self) -> None:
-        self._told = None
+    def _retry_if_failed(self, written: Future[None]) -> None:
+        if written.exception() is not None:
+            self._told = None

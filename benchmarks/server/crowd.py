@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.figures import Figure
 from benchmarks.server.hang import TARGET_S, time_to_webhook_s
 
-RUNS, TRAINING_S, TRIALS = 200, 30, 2
+RUNS, TRAINING_S, TRIALS = 200, 30, 3
 
 
 def measure(folder: Path) -> Iterator[Figure]:
