@@ -57,10 +57,11 @@ export async function drawPlot(library, plot, traces, layout) {
 export const plain = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
 /**
- * A stall began some time before it was found.
+ * A stall began some time before it was found. An older finding does not say when.
  * @param {import("../api.d.ts").RunFinding} finding @param {import("../api.d.ts").RunDetail} page
  */
-function onset({ opened_at, resolved_at, evidence }, { attempt }) {
+function onset({ began_at, opened_at, resolved_at, evidence }, { attempt }) {
+  if (began_at !== null) return began_at;
   const measuredAt = resolved_at ?? attempt?.heard_at ?? opened_at;
   return Math.min(opened_at, measuredAt - Number(evidence.stalled_s ?? 0));
 }
@@ -73,7 +74,7 @@ function marks({ page, range, axis }) {
     .map((f) => ({
       ...f,
       from: Math.max(range[0], onset(f, page)),
-      to: Math.min(range[1], f.resolved_at ?? range[1]),
+      to: Math.min(range[1], f.closed_at ?? f.resolved_at ?? range[1]),
     }))
     .filter(({ from, to }) => from <= to);
   const tall = { yref: "paper", y0: 0, y1: 1, layer: "below" };

@@ -33,8 +33,11 @@ export const icon = (tone) =>
 /** @param {Tone} tone @param {string} text */
 export const badge = (tone, text) => el(`span.badge.${tone}`, {}, icon(tone), text);
 
-/** @param {keyof typeof STATE_TONES} state */
-export const stateBadge = (state) => badge(STATE_TONES[state], sentence(words(state)));
+/** @param {keyof typeof STATE_TONES} state @param {import("../api.d.ts").Verdict} [verdict] */
+export const stateBadge = (state, verdict) =>
+  verdict?.is_paused
+    ? badge("neutral", "Paused")
+    : badge(STATE_TONES[state], sentence(words(state)));
 
 /** @param {string} text */
 export const tag = (text) => el("span.tag", {}, text);
@@ -42,8 +45,9 @@ export const tag = (text) => el("span.tag", {}, text);
 export const simulatedTag = () =>
   el("span.tag.simulated", { title: "The demo made these readings up" }, "Simulated");
 
-/** @param {Pick<import("../api.d.ts").RunFinding, "state" | "severity">} finding @returns {Tone} */
-export const toneOf = (finding) => (finding.state === "open" ? finding.severity : "neutral");
+/** @param {Pick<import("../api.d.ts").RunFinding, "state" | "severity"> & {current?: boolean}} finding @returns {Tone} */
+export const toneOf = ({ state, severity, current }) =>
+  state === "open" || current ? severity : "neutral";
 
 /** @param {string} runId @param {string} findingId */
 export const findingPath = (runId, findingId) => `runs/${runId}/findings/${findingId}`;

@@ -36,10 +36,8 @@ export function rolesIn(findings) {
  * an earlier straggler may be merely waiting now.
  * @param {import("../api.d.ts").RunDetail} page
  */
-export function leadingAlarms({ findings, verdict, attempt }) {
-  const standing = findings.filter(
-    (f) => f.attempt === attempt?.number && (f.state === "open" || f.id === verdict.finding_id),
-  );
+export function leadingAlarms({ findings }) {
+  const standing = findings.filter((f) => f.current);
   const worst = standing.some((f) => f.severity === "critical") ? "critical" : "warning";
   return standing.filter((finding) => finding.severity === worst);
 }

@@ -33,7 +33,8 @@ export function asMarkdown(run, finding) {
   const { suspects } = finding;
   const facts = [
     `Run: ${run.name} (${run.state})`,
-    `Since: ${new Date(finding.opened_at * 1000).toISOString()} (${finding.state})`,
+    `Since: ${new Date((finding.began_at ?? finding.opened_at) * 1000).toISOString()}`,
+    finding.closing ?? "Still open",
     ...(finding.acknowledged_at
       ? [`${acknowledgement(finding)} at ${new Date(finding.acknowledged_at * 1000).toISOString()}`]
       : []),

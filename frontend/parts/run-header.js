@@ -10,31 +10,33 @@ import { viewer } from "./viewer.js";
 
 /** @typedef {import("../api.d.ts").RunDetail} RunDetail */
 
+/** Of several attempts, a page is about the one that it shows. @param {RunDetail} page */
+export const shownPart = ({ run, attempt, attempts }) => (attempt && attempts > 1 ? attempt : run);
+
 /** @param {RunDetail} page */
-export function titleRun({ run, verdict }) {
+export function titleRun(page) {
+  const [{ run, verdict }, { state }] = [page, shownPart(page)];
   const troubled = verdict.tone === "critical" || verdict.tone === "warning";
-  const what = ["hung", "failed", "no_contact"].includes(run.state) ? run.state : verdict.tone;
+  const what = ["hung", "failed", "no_contact"].includes(state) ? state : verdict.tone;
   setTitle(run.name, troubled ? sentence(words(what)) : "");
 }
 
 /** @param {RunDetail} page @param {boolean} linked @param {...import("../lib/dom.js").Child} actions */
-export function runHeader(
-  { run, now, gpus, layout, lost_batches, failing_rules },
-  linked,
-  ...actions
-) {
-  const live = run.state === "running" || run.state === "hung";
+export function runHeader(page, linked, ...actions) {
+  const { run, now, gpus, layout, lost_batches, failing_rules, attempt, attempts } = page;
+  const shown = shownPart(page);
+  const live = shown.state === "running" || shown.state === "hung";
   const used = gpus.filter((gpu) => gpu.used).length;
   const facts = [
     run.project,
     run.owner,
-    run.world_size && counted(run.world_size, "rank"),
+    shown.world_size && counted(shown.world_size, "rank"),
     layout && withTimes(layout.summary),
     used && counted(used, gpus.some((gpu) => gpu.simulated) ? "simulated GPU" : "GPU"),
-    counted(run.steps, "step"),
+    counted(shown.steps, "step"),
     live
-      ? `started ${ago(run.started_at, now)}`
-      : `ran for ${duration(run.heard_at - run.started_at)}, until ${moment(run.heard_at)}`,
+      ? `started ${ago(shown.started_at, now)}`
+      : `ran for ${duration(shown.heard_at - shown.started_at)}, until ${moment(shown.heard_at)}`,
   ];
   const name = linked ? el("a", { href: `runs/${run.id}` }, run.name) : run.name;
   return el(
@@ -47,11 +49,22 @@ export function runHeader(
         "div.title",
         {},
         el("h1", {}, name),
-        stateBadge(run.state),
+        stateBadge(shown.state, page.verdict),
         run.muted && tag("Muted"),
         tagLinks(run),
       ),
       el("p.muted", {}, facts.filter(Boolean).join(" · ")),
+      attempt &&
+        attempts > 1 &&
+        el(
+          "p.muted",
+          { id: "whole-run" },
+          `This is attempt ${attempt.number}. All ${attempts} attempts made ` +
+            `${counted(run.steps, "step")} in ${duration(run.heard_at - run.started_at)}`,
+          attempt.number < attempts - 1
+            ? `, and the latest's state is “${words(run.state)}”.`
+            : ".",
+        ),
       run.note && el("p.run-note", { tabindex: 0 }, run.note),
       failing_rules.length > 0 &&
         el(

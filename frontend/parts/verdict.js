@@ -18,6 +18,7 @@ import { figuresOf, furtherEvidence, keyEvidence, profilesOf } from "./evidence.
 import { acknowledgement, asMarkdown } from "./markdown.js";
 import { outputPath } from "./output.js";
 import { layoutFor, sharedPlace } from "./places.js";
+import { shownPart } from "./run-header.js";
 import { framePlace } from "./stacks.js";
 import { mayTriage } from "./viewer.js";
 
@@ -25,6 +26,8 @@ import { mayTriage } from "./viewer.js";
 /** @typedef {import("../api.d.ts").RunDetail} RunDetail */
 
 const MAX_SUSPECTS = 6;
+/** @type {Record<string, string>} */
+const OTHER_ENDS = { explained: "Explained", withdrawn: "Withdrawn" };
 const FROM_GPU_READINGS = ["imbalance", "memory", "hardware"];
 
 /** @param {string} path @param {boolean} on @param {string} doIt @param {string} undoIt */
@@ -38,10 +41,19 @@ export const withCode = (text) =>
   text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? el("code", {}, piece) : piece));
 
 /** @param {Finding} finding @param {number} now */
-const timing = ({ opened_at, resolved_at }, now) =>
-  resolved_at === null
-    ? `found at ${moment(opened_at)}, ${ago(opened_at, now)}`
-    : `found at ${moment(opened_at)}, resolved after ${duration(resolved_at - opened_at)}`;
+function timing({ began_at, opened_at, closing, evidence }, now) {
+  const since = began_at ?? opened_at;
+  if (closing) return `began at ${moment(since)}. ${closing}`;
+  // A stall's length is among its figures.
+  return `began at ${moment(since)}${evidence.stalled_s ? "" : `, ${ago(since, now)}`}`;
+}
+
+/** @param {Finding} finding */
+function stateTag({ state, severity, closed_as }) {
+  if (state === "open" && !closed_as) return tag(sentence(severity));
+  const isMended = [null, "recovered", "restarted"].includes(closed_as);
+  return tag(isMended ? "Resolved" : (OTHER_ENDS[closed_as ?? ""] ?? "Not resolved"));
+}
 
 /** @param {Finding} finding */
 const marks = (finding) => [
@@ -149,24 +161,20 @@ export function findingCard(page, finding, whole) {
 }
 
 /** @param {RunDetail} page */
-function explanation({ run, now, findings, verdict, workers }) {
-  const past = findings.filter((finding) => finding.severity !== "info" && !finding.current).length;
+function explanation(page) {
+  const { now, findings, verdict, attempt } = page;
+  const { state, steps, started_at, heard_at } = shownPart(page);
+  const own = findings.filter((f) => f.attempt === (attempt?.number ?? 0) && !f.current);
+  const past = own.filter((finding) => finding.severity !== "info").length;
   const history = past ? ` ${counted(past, "earlier finding")} below.` : "";
   if (verdict.advice) return withCode(verdict.advice);
-  if (run.state === "no_contact") {
-    return `Last heard ${ago(run.heard_at, now)}. Check the job's hosts and their network.`;
+  if (state === "no_contact") {
+    return `Last heard ${ago(heard_at, now)}. Check the job's hosts and their network.`;
   }
-  if (verdict.tone === "warning") {
-    return "This is a fault in Stallwatch, not in your job. The server's log has the traceback.";
+  if (state !== "running" && state !== "hung") {
+    return `${counted(steps, "step")} in ${duration(heard_at - started_at)}.${history}`;
   }
-  if (run.state !== "running" && run.state !== "hung") {
-    return `${counted(run.steps, "step")} in ${duration(run.heard_at - run.started_at)}.${history}`;
-  }
-  const begun = workers.some((worker) => worker.step);
-  if (begun && verdict.tone === "neutral") {
-    return "That may be a checkpoint or an evaluation. The stacks show where each rank is.";
-  }
-  return begun
+  return verdict.tone === "good"
     ? `No hang, straggler, imbalance or memory trouble is in sight.${history}`
     : "Charts appear with the first optimizer step.";
 }
@@ -194,7 +202,7 @@ export function otherFindings({ run, now, findings, attempts }, exceptId) {
         { "data-key": finding.id },
         icon(toneOf(finding)),
         el("a", { href: findingPath(run.id, finding.id) }, finding.title),
-        tag(sentence(finding.state === "open" ? finding.severity : finding.state)),
+        stateTag(finding),
         attempts > 1 && tag(`Attempt ${finding.attempt}`),
         marks(finding),
         el("span.muted", {}, timing(finding, now)),

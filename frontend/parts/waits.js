@@ -20,7 +20,8 @@ const LANDING = 0.88; // where across its column an arrow of a circle comes down
 const suspectsOf = (finding) => new Set(finding.suspects.flatMap(({ rank }) => rank ?? []));
 
 /** @param {Finding} finding */
-export const isPast = (finding) => finding.kind === "crash" || finding.state !== "open";
+export const isPast = (finding) =>
+  finding.kind === "crash" || finding.state !== "open" || !!finding.closed_as;
 
 /** @param {Finding} finding @returns {Wait[]} */
 export function waitsOf(finding) {

@@ -59,13 +59,17 @@ function findingsCell({ id, findings, verdict }) {
   const first = findings.find((finding) => finding.id === verdict.finding_id) ?? findings[0];
   if (verdict.advice) return el("div.finding-link", {}, icon(verdict.tone), verdict.title);
   if (!first) return el("span.muted", {}, "None open");
-  return el(
+  const link = el(
     `div.finding-link${first.severity === "info" ? ".minor" : ""}`,
     {},
     icon(first.severity),
     el("a", { href: findingPath(id, first.id) }, first.title),
     findings.length > 1 && tag(`+${findings.length - 1}`),
   );
+  return [
+    link,
+    first.closing && el("small", {}, [first.closing, first.cost].filter(Boolean).join(" · ")),
+  ];
 }
 
 /** @param {RunRow} run @param {number} now @param {HTMLElement} tick */
@@ -87,7 +91,7 @@ function row(run, now, tick) {
         el("small", {}, [run.project, run.owner].filter(Boolean).join(" · ")),
       ),
     ),
-    stateBadge(run.state),
+    stateBadge(run.state, run.verdict),
     findingsCell(run),
     progressCell(run.training),
     lossCell(run.training),

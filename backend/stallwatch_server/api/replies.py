@@ -101,7 +101,9 @@ class Push(Reply):
 @dataclass(frozen=True, kw_only=True)
 class RunFinding(findings.Finding):
     attempt: int
-    current: bool  # open, in the latest attempt
+    current: bool  # the attempt that is shown has it, or ended with it
+    closing: str | None = None  # how it ended, in words
+    cost: str | None = None  # in all, once it has ended
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +111,7 @@ class ListedFinding(RunFinding):
     # `status` may be older than its server.
     kind: SkipValidation[findings.Kind]
     cause: SkipValidation[findings.Cause | None]
+    closed_as: SkipValidation[findings.Closing | None] = None
     evidence: dict[str, Any] = field(default_factory=dict, metadata={"exclude": True})
 
 
@@ -117,6 +120,7 @@ class Verdict(Reply):
     title: str
     finding_id: str | None = None  # of the finding whose title this is
     advice: str | None = None  # where no finding gives it
+    is_paused: bool = False
 
 
 class Progress(Reply):
@@ -163,6 +167,9 @@ class RunChoices(Push):
 
 class Attempt(Reply):
     number: int
+    state: RunState
+    world_size: int
+    steps: int
     started_at: float
     heard_at: float
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import shlex
 import sys
@@ -15,7 +16,7 @@ import msgspec
 from stallwatch import __version__
 from stallwatch._core import wire
 from stallwatch._core.errors.catalog import BY_CAUSE
-from stallwatch._core.findings import SEVERITIES
+from stallwatch._core.findings import SEVERITIES, Finding
 from stallwatch._core.redaction import redact_message
 from stallwatch._core.stacks import format_threads
 from stallwatch._core.wording import duration, numbered
@@ -23,6 +24,7 @@ from stallwatch_server.api.replies import Run
 from stallwatch_server.commands.client import add_run_arguments, find_run
 from stallwatch_server.commands.hours_table import hours_section
 from stallwatch_server.commands.markdown import block, table, text
+from stallwatch_server.incident_wording import closing_words, is_at_its_end
 
 Json = dict[str, Any]
 # GitHub takes 65,536 characters.
@@ -75,7 +77,8 @@ def render(run: Run, findings: list[Json], details: Json) -> Iterator[str]:
     if layout := details.get("layout"):
         yield f"Layout: {text(layout['summary'])}."
     ranked = sorted(
-        findings, key=lambda f: (f["state"] != "open", -SEVERITIES.index(f["severity"]))
+        findings,
+        key=lambda f: (not is_at_its_end(_as_finding(f)), -SEVERITIES.index(f["severity"])),
     )
     for finding in ranked[:_MAX_FINDINGS]:
         yield from _finding(finding)
@@ -92,12 +95,17 @@ def _time(at: float) -> str:
     return datetime.fromtimestamp(at, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
+def _as_finding(said: Json) -> Finding:
+    """The server may be of another version, with fewer fields or more."""
+    return Finding(**{f.name: said[f.name] for f in dataclasses.fields(Finding) if f.name in said})
+
+
 def _finding(finding: Json) -> Iterator[str]:
     yield f"## {text(finding['title'])}"
     label = "/".join(filter(None, (finding["kind"], finding["cause"])))
-    yield text(
-        f"{label}, {finding['severity']}, {finding['state']}; seen {_time(finding['opened_at'])}."
-    )
+    closing = closing_words(_as_finding(finding))
+    seen = f"{label}, {finding['severity']}; seen {_time(finding['opened_at'])}."
+    yield text(f"{seen} {closing or 'Still open'}.")
     if at := finding.get("acknowledged_at"):
         by = f" by {name}" if (name := finding.get("acknowledged_by")) else ""
         yield text(f"Acknowledged{by} at {_time(at)}.")

@@ -108,7 +108,8 @@ def _watch(first: RunList, load: Callable[[], RunList]) -> Iterator[RunList | st
 
 def _gist(listing: RunList) -> object:
     return listing.behind is None, [
-        (run.id, run.state, run.verdict.tone, [(f.id, f.acknowledged_at) for f in run.findings])
+        (run.id, run.state, run.verdict.tone, run.verdict.is_paused)
+        + tuple((f.id, f.acknowledged_at) for f in run.findings)
         for run in listing.runs
     ]
 
@@ -159,7 +160,8 @@ def _headline(run: RunRow, now: float) -> Text:
         facts.append(f"{run.steps_per_s:.3g} steps/s")
     if run.state not in LIVE:
         facts.append(f"last heard {duration(max(now - run.heard_at, 0))} ago")
-    state = plain(run.state.replace("_", " ").upper(), _STYLES.get(run.verdict.tone, ""))
+    word = "paused" if run.verdict.is_paused else run.state.replace("_", " ")
+    state = plain(word.upper(), _STYLES.get(run.verdict.tone, ""))
     return Text("  ").join([state, plain(run.name, "bold"), plain(", ".join(facts), "dim")])
 
 
@@ -188,6 +190,8 @@ def _details(run: RunRow, url: str) -> Iterator[Text]:
             noted = f" (acknowledged{_by(finding)})" if finding.acknowledged_at else ""
             yield plain(f"{finding.severity}: {finding.title}{noted}")
             continue
+        if finding.closing:
+            yield plain(finding.closing + (f". Cost: {finding.cost}." if finding.cost else "."))
         if place := finding.location:
             yield plain(f"at {place.file}:{place.line} in {place.function}")
             if place.source:

@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
+import sqlalchemy as sa
 from fastapi import APIRouter, HTTPException
 from msgspec.structs import asdict
 
 from stallwatch._core.columns import CHARTS
 from stallwatch._core.stacks import working_threads
+from stallwatch_server import clock
 from stallwatch_server.access import Viewer
 from stallwatch_server.api import replies
 from stallwatch_server.api.layout import describe_layout
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
+from stallwatch_server.api.ui.lull import lull_of
 from stallwatch_server.api.ui.push import pushed
 from stallwatch_server.api.ui.training import describe_training, first_non_finite
-from stallwatch_server.api.ui.verdict import lull_s, ranked_findings, verdict
+from stallwatch_server.api.ui.verdict import ranked_findings, verdict
 from stallwatch_server.api.ui.window import Moment
 from stallwatch_server.api.ui.workers import describe_workers
+from stallwatch_server.diagnosis.lifecycle.course import Sequel, end_of
+from stallwatch_server.run_states import RunState
 from stallwatch_server.services import Server
+from stallwatch_server.snapshot import Snapshot
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.records import requests, restarts, search
+from stallwatch_server.store.records.findings import attempt_key_of
 from stallwatch_server.store.records.gpus import used_gpus
-from stallwatch_server.store.records.runs import attempts_of, count_lost_batches
-from stallwatch_server.store.records.snapshots import load_snapshot
+from stallwatch_server.store.records.runs import Attempt, Run, attempts_of, count_lost_batches
+from stallwatch_server.store.records.snapshots import load_launchers, load_snapshot
 
 router = APIRouter(prefix="/api/ui")
 
 MAX_FINDINGS = 100
 MAX_RESTARTS = 10
 MAX_STACK_GROUPS = 32
+_END_STATES: dict[str, RunState] = {
+    "finished": "finished",
+    "stopped": "stopped",
+    "lost": "no_contact",
+}
 
 
 @router.websocket("/live/runs/{run_id}")
@@ -58,23 +70,21 @@ def _detail(
     with database.read() as connection:
         run = run_or_404(connection, run_id, viewer)
         attempts = attempts_of(connection, run.key)
-        ranked = ranked_findings(connection, run, attempts, MAX_FINDINGS, finding_id)
-        if number is None:
-            number = next((f.attempt for f in ranked if f.id == finding_id), None)
-        if number is None and moment is not None:
+        if number is None and finding_id is not None:
+            key = attempt_key_of(connection, run.key, finding_id)
+            number = next((a.number for a in attempts if a.key == key), None)
+        elif number is None and moment is not None:
             begun = [(a.started_at, a.number) for a in attempts if a.started_at <= moment]
             number = max(begun)[1] if begun else 0
         by_number: dict[int | None, int] = {a.number: a.number for a in attempts}
         attempt = attempt_or_404(connection, run, by_number.get(number))
-        snapshot = load_snapshot(connection, attempt, [])
+        ranked = ranked_findings(connection, run, attempts, attempt, MAX_FINDINGS, finding_id)
+        snapshot, state = _as_it_stands(connection, run, attempts, attempt)
         lost_batches = count_lost_batches(connection, run.key)
         restarted = restarts.latest_restarts(connection, attempts, MAX_RESTARTS)
         series = search.series_kinds(connection, attempt.key) if attempt else {}
-        is_latest = attempt is None or attempt == attempts[-1]
-        training = describe_training(
-            connection, attempt, snapshot, run.state if is_latest else "stopped"
-        )
-    summed_up = verdict(run, attempts, ranked, lull_s(snapshot))
+        training = describe_training(connection, attempt, snapshot, state)
+    summed_up = verdict(run, state, ranked, lull_of(snapshot, clock.now()))
     needed = (finding_id, summed_up.finding_id)
     used, first = used_gpus(snapshot), next(iter(snapshot.ranks), None)
     heard_at = max((rank.heard_at for rank in snapshot.ranks), default=run.heard_at)
@@ -83,7 +93,7 @@ def _detail(
         verdict=summed_up,
         findings=[f for at, f in enumerate(ranked) if at < MAX_FINDINGS or f.id in needed],
         attempts=len(attempts),
-        attempt=replies.Attempt(**vars(attempt), heard_at=heard_at) if attempt else None,
+        attempt=attempt and replies.Attempt(**vars(attempt), heard_at=heard_at, state=state),
         workers=describe_workers(snapshot),
         layout=describe_layout(snapshot),
         gpus=[
@@ -99,6 +109,17 @@ def _detail(
         training=training,
         facts=replies.Facts.model_validate(first.facts) if first else None,
     )
+
+
+def _as_it_stands(
+    connection: sa.Connection, run: Run, attempts: list[Attempt], attempt: Attempt | None
+) -> tuple[Snapshot, RunState]:
+    """The run's state is that of its latest attempt."""
+    if attempt is None or attempt == attempts[-1]:
+        return load_snapshot(connection, attempt, []), run.state
+    snapshot = load_snapshot(connection, attempt, load_launchers(connection, run.key))
+    how = end_of(snapshot, Sequel(attempts[attempt.number + 1].started_at)).how
+    return snapshot, _END_STATES.get(how, "failed")
 
 
 @router.get("/runs/{run_id}/stacks")

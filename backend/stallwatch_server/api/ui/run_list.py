@@ -13,12 +13,21 @@ from pydantic import BaseModel, Field
 from stallwatch_server import clock
 from stallwatch_server.access import Viewer
 from stallwatch_server.api.layout import layout_summary
-from stallwatch_server.api.replies import ListedFinding, Run, RunChoices, RunList, RunRow, Trend
+from stallwatch_server.api.replies import (
+    ListedFinding,
+    Run,
+    RunChoices,
+    RunList,
+    RunRow,
+    Trend,
+    Verdict,
+)
 from stallwatch_server.api.ui.anatomy import STEP_MS
+from stallwatch_server.api.ui.lull import lull_of
 from stallwatch_server.api.ui.push import pushed
 from stallwatch_server.api.ui.training import describe_training
-from stallwatch_server.api.ui.verdict import lull_s, ranked_findings, verdict
-from stallwatch_server.run_states import RunState
+from stallwatch_server.api.ui.verdict import ranked_findings, verdict
+from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.services import Server
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.records import search
@@ -83,11 +92,13 @@ def _row(database: Database, run_id: str) -> RunRow | None:
         if (run := find_run(connection, run_id)) is None:
             return None
         attempts = attempts_of(connection, run.key)
-        ranked = ranked_findings(connection, run, attempts)
-    edition = (run.steps > 0, run.heard_at // TREND_REFRESH_S)
+        ranked = ranked_findings(connection, run, attempts, attempts[-1] if attempts else None)
+    # A running job's silence is news too.
+    as_of = clock.now() if run.state == "running" else run.heard_at
+    edition = (bool(attempts and attempts[-1].steps), as_of // TREND_REFRESH_S)
     latest = replace(attempts[-1], steps=0) if attempts else None  # steps would defeat the cache
     trend, lull = _trend(database, latest, run.state, edition)
-    summed_up = verdict(run, attempts, ranked, lull)
+    summed_up = verdict(run, run.state, ranked, lull)
     own = (f for f in ranked if (f.current and not f.loop_id) or f.id == summed_up.finding_id)
     shown = [ListedFinding(**vars(finding)) for finding in own]
     return RunRow(**vars(run), **vars(trend), verdict=summed_up, findings=shown)
@@ -96,7 +107,7 @@ def _row(database: Database, run_id: str) -> RunRow | None:
 @functools.lru_cache(maxsize=1024)
 def _trend(
     database: Database, attempt: Attempt | None, state: RunState, edition: object
-) -> tuple[Trend, float | None]:
+) -> tuple[Trend, Verdict | None]:
     """The costly part of a row, and its lull. Worked out again only when ``edition`` changes."""
     with database.read() as connection:
         snapshot = load_snapshot(connection, attempt, [])
@@ -107,9 +118,9 @@ def _trend(
     slowest = np.fmax.reduce(means(reading.columns[STEP_MS]), axis=1)[1:] if reading else []
     sparkline = [round(float(ms), 3) for ms in slowest if np.isfinite(ms)]
     recent_ms = float(np.median(sparkline[-3:])) if sparkline else 0.0
-    gpus, lull = used_gpus(snapshot), lull_s(snapshot)
+    gpus, lull = used_gpus(snapshot), lull_of(snapshot, clock.now())
     simulated = any(gpu.simulated for gpu in gpus.values())
-    rate = 1000 / recent_ms if recent_ms > 0 and lull is None else None
+    rate = 1000 / recent_ms if recent_ms > 0 and (lull is None or state in ENDED) else None
     trend = Trend(
         gpus=len(gpus),
         simulated=simulated,

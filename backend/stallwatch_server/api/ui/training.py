@@ -11,15 +11,16 @@ from fastapi import APIRouter
 from stallwatch._core.columns import Column
 from stallwatch._core.lanes import WorkerLane
 from stallwatch._core.places import Place
+from stallwatch_server import clock
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
 from stallwatch_server.api.replies import Line, Lines, Series, Training
 from stallwatch_server.api.ui.anatomy import STEP_MS, seats_of
+from stallwatch_server.api.ui.lull import lull_of
 from stallwatch_server.api.ui.progress import describe_progress
 from stallwatch_server.api.ui.series import series_of
-from stallwatch_server.api.ui.verdict import lull_s
 from stallwatch_server.api.ui.window import Window
 from stallwatch_server.loss import Loss
-from stallwatch_server.run_states import RunState
+from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.services import Server
 from stallwatch_server.snapshot import Snapshot
 from stallwatch_server.store.records.runs import Attempt
@@ -41,7 +42,7 @@ def describe_training(
 ) -> Training:
     if attempt is None:
         return Training()
-    is_moving = lull_s(snapshot) is None
+    is_moving = state in ENDED or lull_of(snapshot, clock.now()) is None
     loss = latest_loss(connection, attempt.key)
     # Runs from before the series of non-finite values have only the first such step.
     if loss and (step := first_non_finite(snapshot).get(loss.name, 0)) > loss.step:

@@ -1,4 +1,4 @@
-"""The one sentence that sums up a run, for the dashboard and for `stallwatch status`."""
+"""The one sentence that sums up an attempt, and which finding lies behind it."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from stallwatch._core.findings import SEVERITIES
-from stallwatch._core.wording import duration, listed
+from stallwatch._core.wording import listed
 from stallwatch_server import lockout_wording
 from stallwatch_server.api.replies import RunFinding, Tone, Verdict
+from stallwatch_server.api.ui.lull import NO_RANK
 from stallwatch_server.diagnosis.judge import ALL_RULES
-from stallwatch_server.run_states import RunState
-from stallwatch_server.snapshot import Snapshot
+from stallwatch_server.incident_wording import closing_words, cost_words, is_at_its_end
+from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.store.records.findings import notable_findings
 from stallwatch_server.store.records.runs import Attempt, Run
 
-_LAST_MOMENTS_S = 5.0
-_MIN_LULL_S = 5.0
 _STATES: dict[RunState, tuple[Tone, str]] = {
     "running": ("good", "Training is healthy"),
     "hung": ("critical", "The job has stopped making steps"),
@@ -32,17 +31,30 @@ def ranked_findings(
     connection: sa.Connection,
     run: Run,
     attempts: list[Attempt],
+    shown: Attempt | None,
     newest: int = 0,
     named: str | None = None,
 ) -> list[RunFinding]:
-    """Those that a verdict needs, the newest and the named one. What matters most comes first."""
+    """First those that ``shown`` has or ended with, by gravity; then the newest and the named."""
     numbers: dict[int | None, int] = {attempt.key: attempt.number for attempt in attempts}
-    latest_key, latest = (attempts[-1].key, attempts[-1].number) if attempts else (None, 0)
-    hang_since, found = run.heard_at - _LAST_MOMENTS_S, []
-    for stored, key in notable_findings(connection, run.key, latest_key, hang_since, newest, named):
-        attempt = numbers.get(key, latest)
-        current = stored.state == "open" and attempt == latest
-        found.append(RunFinding(**vars(stored), attempt=attempt, current=current))
+    latest = attempts[-1].number if attempts else 0
+    found = []
+    for stored, key in notable_findings(connection, run.key, shown and shown.key, newest, named):
+        # A command that failed before any rank started came before every attempt.
+        is_prelude = key is None and stored.closed_as == "retried"
+        attempt = numbers.get(key, 0 if is_prelude else latest)
+        is_past_loop = stored.kind == "restart_loop" and stored.state != "open"
+        is_own = attempt == (shown.number if shown else 0) and not (is_prelude or is_past_loop)
+        closing = closing_words(stored)
+        found.append(
+            RunFinding(
+                **vars(stored),
+                attempt=attempt,
+                current=is_own and is_at_its_end(stored),
+                closing=closing,
+                cost=closing and cost_words(stored),
+            )
+        )
     return sorted(found, key=_precedence)
 
 
@@ -53,44 +65,29 @@ def _precedence(finding: RunFinding) -> tuple[bool, int, bool, bool]:
     return False, -SEVERITIES.index(finding.severity), *kinds
 
 
-def lull_s(snapshot: Snapshot) -> float | None:
-    """How long no rank has finished a step, if that is unusually long. It may yet be harmless."""
-    statuses = [rank.status for rank in snapshot.ranks if not rank.has_ended]
-    since_s = min((status.since_step_s for status in statuses), default=0.0)
-    slowest_s = max((status.slowest_s.get("step", 0.0) for status in statuses), default=0.0)
-    return since_s if since_s > max(_MIN_LULL_S, 2 * slowest_s) else None
-
-
-def verdict(
-    run: Run, attempts: list[Attempt], ranked: list[RunFinding], lull: float | None
-) -> Verdict:
-    tone, title = _STATES[run.state]
-    alarms = [finding for finding in ranked if finding.severity != "info"]
-    leading = [finding for finding in alarms if finding.current]
-    if run.state == "no_contact":
-        if run.token_revoked_at is not None:
-            return Verdict(tone=tone, title=lockout_wording.TITLE, advice=lockout_wording.ADVICE)
-        leading = []  # what was true when it last spoke may be so no longer
-    elif run.state in ("failed", "stopped"):
-        # A hang is resolved when its job is killed, and is still why the job ended.
-        leading = [f for f in leading if f.severity == "critical"] or [
-            f
-            for f in alarms
-            if f.kind == "hang" and (f.resolved_at or 0) >= run.heard_at - _LAST_MOMENTS_S
-        ]
+def verdict(run: Run, state: RunState, ranked: list[RunFinding], lull: Verdict | None) -> Verdict:
+    """``state`` is that of the attempt which is shown."""
+    tone, title = _STATES[state]
+    if state == run.state == "no_contact" and run.token_revoked_at is not None:
+        return Verdict(tone=tone, title=lockout_wording.TITLE, advice=lockout_wording.ADVICE)
+    leading = [finding for finding in ranked if finding.current and finding.severity != "info"]
+    if state == "failed":  # a mere warning is not why
+        leading = [finding for finding in leading if finding.severity == "critical"]
+    elif state == "running" and lull is not None and lull.is_paused:
+        return lull
+    elif state == "no_contact":
+        # What was true when it last spoke may be so no longer, unless that was its last word.
+        leading = [f for f in leading if f.kind == "hang" and f.closed_as == "lost"]
+    elif state not in ENDED and lull is not NO_RANK:
+        leading = [finding for finding in leading if finding.state == "open"]
     if leading:
         first = leading[0]
         return Verdict(tone=first.severity, title=first.title, finding_id=first.id)
     if run.failing_rules and tone == "good":
-        tone, title = (
-            "warning",
-            f"Not fully checked: {_rules(run.failing_rules)} failed on this run",
-        )
-    elif run.state == "running" and not (attempts and attempts[-1].steps):
-        tone, title = "neutral", "Starting up: no step has finished yet"
-    elif run.state == "running" and lull is not None:
-        tone, title = "neutral", f"No step has finished for {duration(lull)}"
-    return Verdict(tone=tone, title=title)
+        title = f"Not fully checked: {_rules(run.failing_rules)} failed on this run"
+        advice = "This is Stallwatch's fault, not your job's. The server's log has the traceback."
+        return Verdict(tone="warning", title=title, advice=advice)
+    return lull if lull and state == "running" else Verdict(tone=tone, title=title)
 
 
 def _rules(names: Sequence[str]) -> str:

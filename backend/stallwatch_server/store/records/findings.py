@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from stallwatch._core.findings import Finding, Location, Suspect
+from stallwatch._core.findings import UNMENDED, Finding, Location, Suspect
 from stallwatch_server.store.database import upsert
 from stallwatch_server.store.records.runs import Run, in_projects, run_by_key
 from stallwatch_server.store.schema import findings, runs
@@ -22,17 +22,11 @@ _OF_RUN = (
     .order_by(findings.c.key.desc())
 )
 _KEYS = _OF_RUN.with_only_columns(findings.c.key).correlate(None)
-_LAST_HANG = _KEYS.where(
-    findings.c.kind == "hang",
-    findings.c.severity != "info",
-    findings.c.resolved_at >= sa.bindparam("hang_since"),
-)
 _IN_ATTEMPT = findings.c.attempt_key.is_(None) | (findings.c.attempt_key == sa.bindparam("attempt"))
 _NOTABLE = _OF_RUN.where(
-    ((findings.c.state == "open") & _IN_ATTEMPT)
+    (((findings.c.state == "open") | findings.c.closed_as.in_(UNMENDED)) & _IN_ATTEMPT)
     | (findings.c.id == sa.bindparam("named"))
     | findings.c.key.in_(_KEYS.limit(sa.bindparam("newest")))
-    | findings.c.key.in_(_LAST_HANG.limit(1))
 )
 
 
@@ -52,18 +46,22 @@ def notable_findings(
     connection: sa.Connection,
     run_key: int,
     attempt_key: int | None,
-    hang_since: float,
     newest: int,
     named: str | None,
 ) -> list[tuple[Finding, int | None]]:
     """Newest first, each with its attempt's key. A run may have thousands, with their stacks.
 
-    These are the attempt's open ones, the last hang if it ended after ``hang_since``, the
-    ``newest`` of all, and the one whose id is ``named``.
+    These are those that the attempt has or ended with, the ``newest`` of all, and the one whose
+    id is ``named``.
     """
-    wanted = {"attempt": attempt_key, "hang_since": hang_since, "newest": newest, "named": named}
+    wanted = {"attempt": attempt_key, "newest": newest, "named": named}
     rows = connection.execute(_NOTABLE, {"key": run_key, **wanted})
     return [(_finding(row), row.attempt_key) for row in rows]
+
+
+def attempt_key_of(connection: sa.Connection, run_key: int, finding_id: str) -> int | None:
+    own = (findings.c.run_key == run_key, findings.c.id == finding_id)
+    return connection.execute(sa.select(findings.c.attempt_key).where(*own)).scalar()
 
 
 def open_findings(
