@@ -103,9 +103,9 @@ def advance(finding: Finding, event: Event, now: float) -> Change | None:
             explained = replace(finding, evidence={**finding.evidence, "explained_by": by})
             return _closed(explained, Ended("explained", now), now)
         case "ongoing", Ended() as end:
-            since = finding.clear_since
-            if since is not None and not end.stands and end.at - since >= CLEAR_AT_END_S:
-                return _closed(finding, Ended("recovered", since), now)
+            gone_at = finding.clear_since
+            if gone_at is not None and not end.stands and end.at - gone_at >= CLEAR_AT_END_S:
+                return _closed(finding, Ended("recovered", gone_at), now)
             return _closed(finding, end, now)
         case "left behind", Seen(seen, is_live=True):  # the attempt was not over after all
             change = _described(finding, seen, now)

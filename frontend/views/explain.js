@@ -28,7 +28,11 @@ const cards = ({ findings, summary }) => [
     el(
       `section.card.verdict.${finding.severity}`,
       { "data-key": finding.id },
-      findingBody({ ...finding, attempt: 0, current: true }, null, false),
+      findingBody(
+        { ...finding, attempt: 0, current: true, closing: null, cost: null },
+        null,
+        false,
+      ),
     ),
   ),
 ];

@@ -11,6 +11,7 @@ from stallwatch._core import wire
 from stallwatch._core.columns import CHARTS
 from stallwatch._core.findings import Finding
 from stallwatch_server import clock
+from stallwatch_server.access.projects import ANYONE
 from stallwatch_server.api.replies import RunList
 from stallwatch_server.api.ui import fleet, run_detail, run_list
 from stallwatch_server.app import create_app
@@ -83,7 +84,9 @@ def test_a_push_has_the_charts_no_private_field_and_null_for_nan(store, http):
     assert [chart["column"] for chart in page["charts"]] == [chart.column for chart in CHARTS]
     [served] = http.get("/api/v1/runs/run/findings").json()["findings"]
     assert served["evidence"] == {"loss": None}
-    assert page["findings"] == [served | {"attempt": 0, "current": True}]
+    assert page["findings"] == [
+        served | {"attempt": 0, "current": True, "closing": None, "cost": None}
+    ]
     assert second.keys() == {"now"}
 
 
@@ -103,7 +106,7 @@ def test_a_long_past_is_not_decoded_and_the_verdict_stays(store, monkeypatch):
     past = {"state": "resolved", "resolved_at": 998}
     named = store.save("run", kind="memory", **past)
     still_open = store.save("run", kind="straggler", severity="warning")
-    hang = store.save("run", **past)
+    hang = store.save("run", closed_as="stopped", **past)
     pauses = [store.save("run", kind="pause", severity="info", **past) for _ in range(300)]
     store.write(runs.set_verdict, store.run(), "stopped", None)
     decoded, decode = [], findings._finding
@@ -111,11 +114,11 @@ def test_a_long_past_is_not_decoded_and_the_verdict_stays(store, monkeypatch):
 
     row = run_list._row(store.database, "run")
     assert row.verdict.finding_id == hang
-    assert [finding.id for finding in row.findings] == [still_open, hang]
+    assert [finding.id for finding in row.findings] == [hang, still_open]
     assert len(decoded) == 2
-    page = run_detail._detail(store.database, "run", None, named)
-    newest = pauses[: -run_detail.MAX_FINDINGS : -1]
-    assert [finding.id for finding in page.findings] == [still_open, *newest, hang, named]
+    page = run_detail._detail(store.database, ANYONE, "run", None, named)
+    newest = pauses[: 1 - run_detail.MAX_FINDINGS : -1]
+    assert [finding.id for finding in page.findings] == [hang, still_open, *newest, named]
     assert len(decoded) == 2 + run_detail.MAX_FINDINGS + 3
 
 

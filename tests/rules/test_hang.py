@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from stallwatch._core import wire
+from stallwatch_server.diagnosis.rule import Hold
 from stallwatch_server.diagnosis.rules.hang import judge
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.snapshot import Process, Snapshot
@@ -382,6 +383,10 @@ def test_no_alarm(name):
 )
 def test_missing_data_resolves_nothing(processes):
     assert verdict(processes) is None
+
+
+def test_suspending_a_whole_job_neither_makes_a_hang_nor_mends_one():
+    assert verdict([witnessed("stopped", 900), witnessed("stopped", 900)]) == [Hold()]
 
 
 def test_a_pause_becomes_a_warning_at_half_the_groups_timeout():

@@ -52,17 +52,24 @@ class Witness:
         self._reporter: Any = None
         self._terminal_seen_at = -math.inf
         os.set_blocking(dumps, False)
+        # Slurm sends this two seconds before it suspends all of a job's processes, and this one.
+        self._warnings, warn = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGTSTP, lambda *_: None)
+        signal.set_wakeup_fd(warn)
 
     def watch(self) -> None:
         while not self._known.get("dismissed"):
             asleep_at = time.monotonic()
             if os.isatty(2):  # false once the terminal has closed
                 self._terminal_seen_at = asleep_at
-            ready = select.select([self._heartbeats, self._dumps], [], [], TICK_S)[0]
+            pipes = [self._heartbeats, self._dumps, self._warnings]
+            ready = select.select(pipes, [], [], TICK_S)[0]
             if self._heartbeats in ready and not self._take_heartbeats():
                 self._report_end()
                 return
             self._take_dump()
+            if self._warnings in ready and os.read(self._warnings, 64) and self._load_reporter():
+                self._reporter.suspension(self._known)
             if not ready:
                 self._dump_if_starved(overslept=time.monotonic() - asleep_at > 1.5 * TICK_S)
                 self._report_silence()

@@ -64,6 +64,9 @@ class Reporter:
         if (ack := self._send(known, testimony)) is not None:
             self.orders.take(known, ack)
 
+    def suspension(self, known: dict[str, Any]) -> None:
+        self._send(known, wire.Testimony(wire.SUSPENDED))
+
     def end(
         self, known: dict[str, Any], status: int | None, kills: int | None, dump: bytes, page: bytes
     ) -> None:

@@ -161,7 +161,7 @@ class Judge:
             if attempt and attempt is not latest:
                 snapshot = load_snapshot(connection, attempt, launchers, superseded=True)
                 later = attempts[attempt.number + 1 :]
-                ran_at = now if any(one.steps for one in later) else None
+                ran_at = next((one.first_step_at or now for one in later if one.steps), None)
                 sequel = sequel_of(
                     [a.started_at for a in later], ran_at, newest, now, self._thresholds
                 )

@@ -49,7 +49,7 @@ def end_of(snapshot: Snapshot, sequel: Sequel) -> Ended:
     how: Closing = final_state(replace(snapshot, launchers=launchers))
     if how == "finished" and not launchers and len(ended) < max(len(snapshot.ranks), 1):
         how = "lost"
-    signals = {_signal(process) for process in ended if outcome(process) == how}
+    signals = {_signal(process) for process in ended if outcome(process) == how} - {None}
     return Ended(how, at, asked_by or (signals.pop() if len(signals) == 1 else None))
 
 
