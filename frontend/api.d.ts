@@ -7,6 +7,7 @@ export type Reply =
   | Band
   | Bar
   | Chart
+  | ChosenAlerts
   | ComparedRun
   | Comparison
   | Difference
@@ -17,8 +18,12 @@ export type Reply =
   | Finding
   | Fleet
   | FleetGpu
+  | GpuConcern
+  | GpuFault
   | GpuFinding
+  | GpuMark
   | GpuUser
+  | HostMark
   | HoursPage
   | JobLayout
   | Lateness
@@ -35,12 +40,15 @@ export type Reply =
   | MeanStep
   | Measure
   | NonFinite
+  | NonFiniteValue
   | Output
   | OutputLine
   | PeriodHours
   | PlacedRanks
   | Progress
   | RankTrace
+  | Restart
+  | RetiredHost
   | Run
   | RunChoices
   | RunDetail
@@ -51,6 +59,7 @@ export type Reply =
   | RunName
   | RunRow
   | Series
+  | Signed
   | SignedIn
   | Speed
   | StackGroup
@@ -97,6 +106,7 @@ export interface Bar {
 }
 export interface Lateness {
   times: number[];
+  step_ranges: number[][];
   rows: LatenessRow[];
   bands: LatenessBand[];
   order: "rank" | "stage" | "context" | "tensor" | "expert" | "role" | "host";
@@ -149,6 +159,9 @@ export interface Chart {
   unit: string;
   limit: string | null;
 }
+export interface ChosenAlerts {
+  keys: number[];
+}
 export interface ComparedRun {
   run: Run;
   attempt: number | null;
@@ -175,6 +188,7 @@ export interface Run {
   muted: boolean;
   tags: string[];
   note: string;
+  token_revoked_at: number | null;
 }
 export interface LossCurve {
   name: string;
@@ -247,6 +261,7 @@ export interface Finding {
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
+  loop_id: string | null;
 }
 export interface Suspect {
   rank: number | null;
@@ -273,17 +288,27 @@ export interface Facts {
 }
 export interface FailedAlerts {
   alerts: Failure[];
+  is_cut: boolean;
+  routes: string[];
 }
 export interface Failure {
-  run_id: string;
+  key: number;
+  run_id: string | null;
+  run_name: string | null;
+  owner: string | null;
   finding_id: string | null;
   title: string;
+  is_all_clear: boolean;
+  is_over: boolean;
   destination: string;
+  state: "waiting" | "failed" | "unconfirmed";
   error: string;
 }
 export interface Fleet {
   now: number;
+  behind: string | null;
   gpus: FleetGpu[];
+  retired: RetiredHost[];
 }
 export interface FleetGpu {
   host: string;
@@ -293,22 +318,31 @@ export interface FleetGpu {
   memory_total_mib: number | null;
   lost: boolean;
   simulated: boolean;
-  xids: number[];
+  state: "in_use" | "occupied" | "free" | "no_contact" | "partly_seen" | "unseen" | "lost";
   seen_at: number;
+  is_reported: boolean;
   users: GpuUser[];
+  has_other_users: boolean;
   readings: {
     [k: string]: number;
   };
+  faults: GpuFault[];
   findings: GpuFinding[];
-  finding_count: number;
-  troubled_runs: number;
-  doubted_runs: number;
+  concern: GpuConcern | null;
+  review: Signed | null;
 }
 export interface GpuUser {
   id: string;
   name: string;
   owner: string | null;
   state: "running" | "hung" | "no_contact" | "finished" | "failed" | "stopped";
+}
+export interface GpuFault {
+  label: string;
+  detail: string;
+  weight: "good" | "neutral" | "info" | "warning" | "critical";
+  at: number;
+  runs: RunName[];
 }
 export interface GpuFinding {
   id: string;
@@ -318,6 +352,29 @@ export interface GpuFinding {
   opened_at: number;
   run_id: string;
   run_name: string;
+}
+export interface GpuConcern {
+  weight: "good" | "neutral" | "info" | "warning" | "critical";
+  labels: string[];
+  advice: string;
+  latest_at: number;
+}
+export interface Signed {
+  at: number;
+  by: string | null;
+}
+export interface RetiredHost {
+  at: number;
+  by: string | null;
+  host: string;
+}
+export interface GpuMark {
+  uuid: string;
+  dealt_with_until: number | null;
+}
+export interface HostMark {
+  host: string;
+  retired: boolean;
 }
 export interface HoursPage {
   gpu_hours: Tally;
@@ -359,6 +416,7 @@ export interface Lines {
   lines: Line[];
   band: Band | null;
   non_finite: NonFinite[];
+  non_finite_values: NonFiniteValue[];
 }
 export interface NonFinite {
   time: number;
@@ -366,6 +424,12 @@ export interface NonFinite {
   last_step: number;
   lanes: string[];
   lane_count: number;
+}
+export interface NonFiniteValue {
+  time: number;
+  step: number;
+  lane: string;
+  sign: number;
 }
 export interface ListedFinding {
   kind: string;
@@ -399,6 +463,7 @@ export interface ListedFinding {
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
+  loop_id: string | null;
   attempt: number;
   current: boolean;
   closing: string | null;
@@ -417,6 +482,8 @@ export interface Output {
   has_earlier: boolean;
   has_later: boolean;
   has_removed: boolean;
+  matches: number | null;
+  has_more_matches: boolean;
 }
 export interface OutputLine {
   at_us: number;
@@ -449,13 +516,24 @@ export interface RankTrace {
   size_bytes: number | null;
   reason: string | null;
 }
+export interface Restart {
+  attempt: number;
+  finding_id: string;
+  title: string;
+  fault_at: number;
+  found_at: number;
+  started_at: number;
+  next_step_at: number | null;
+}
 export interface RunChoices {
   now: number;
+  behind: string | null;
   runs: Run[];
   matches: number;
 }
 export interface RunDetail {
   now: number;
+  behind: string | null;
   run: Run;
   verdict: Verdict;
   findings: RunFinding[];
@@ -465,6 +543,7 @@ export interface RunDetail {
   layout: JobLayout | null;
   gpus: RunGpu[];
   lost_batches: number;
+  restarts: Restart[];
   failing_rules: string[];
   charts: Chart[];
   series: {
@@ -480,7 +559,7 @@ export interface Verdict {
   tone: "good" | "neutral" | "info" | "warning" | "critical";
   title: string;
   finding_id: string | null;
-  detail: string | null;
+  advice: string | null;
   is_paused: boolean;
 }
 export interface RunFinding {
@@ -516,6 +595,7 @@ export interface RunFinding {
   acknowledged_at: number | null;
   acknowledged_by: string | null;
   muted: boolean;
+  loop_id: string | null;
   attempt: number;
   current: boolean;
   closing: string | null;
@@ -555,6 +635,7 @@ export interface RunHours {
 }
 export interface RunList {
   now: number;
+  behind: string | null;
   runs: RunRow[];
   counts: {
     [k: string]: number;
@@ -576,6 +657,7 @@ export interface RunRow {
   muted: boolean;
   tags: string[];
   note: string;
+  token_revoked_at: number | null;
   gpus: number;
   simulated: boolean;
   step_ms: number[];
@@ -604,6 +686,9 @@ export interface SignedIn {
   projects: string[] | null;
   is_admin: boolean;
   is_server_admin: boolean;
+  public_url: string | null;
+  job_variables: string;
+  token_command: string | null;
 }
 export interface StackGroup {
   ranks: number[];
@@ -637,6 +722,7 @@ export interface Traces {
 }
 export interface UnknownRun {
   now: number;
+  behind: string | null;
   run: null;
 }
 export interface Thread {

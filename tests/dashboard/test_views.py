@@ -273,7 +273,7 @@ def test_every_view_is_accessible_in_both_themes_and_fits_a_phone(site, page, ax
 def test_empty_views_say_what_to_do(new_server, page):
     server = new_server()
     page.goto(server.url)
-    expect(page.locator(".command code")).to_contain_text(
+    expect(page.locator(".command code").first).to_contain_text(
         f"stallwatch run --server {server.url} --"
     )
     page.goto(f"{server.url}/gpus")

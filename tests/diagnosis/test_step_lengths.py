@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from benchmarks.detection.simulation import Fault
 
-from diagnosis.scenes import Scene
+from diagnosis.scenes import Scene, between
 
 LONG_S = (2, 5, 47, 300)
 
@@ -23,6 +23,17 @@ def test_a_straggler_is_named_within_twenty_seconds_or_five_steps(compute_s, aft
     first = max(np.searchsorted(scene.times, fault.from_s), 0 if compute_s > 4 else 2)
     assert now <= max(scene.times[first] + 20, scene.times[first + 5])
     assert [finding.state for finding in scene.findings(every_s=compute_s)] == ["open"]
+
+
+@pytest.mark.parametrize("compute_s", (0.1, *LONG_S[:3]))
+@pytest.mark.parametrize("after_steps", [0, 10])
+def test_a_throttled_straggler_is_one_alert_however_long_its_steps(compute_s, after_steps):
+    from_s, seconds = after_steps * compute_s * 1.5, int(50 * max(compute_s, 2))
+    scene = Scene(Fault("compute", 0.4, (1,), from_s), compute_ms=1000 * compute_s, seconds=seconds)
+    scene.gpus(throttle_reasons=[4, between(from_s, seconds + 1, 0x40), 4, 4])
+    every_s = max(compute_s / 4, 1)
+    assert len(opened(scene, every_s)) == 1
+    assert scene.summary("gpu", every_s=every_s) == ["straggler/throttled 1"]
 
 
 def test_a_straggler_among_many_ranks_with_millisecond_steps():

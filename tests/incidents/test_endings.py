@@ -19,6 +19,8 @@ from support.storage import Store
 JOB = """
     import os, signal, sys, time, stallwatch
     fate, steps = os.environ["FATE"], int(os.environ.get("STEPS", 20))
+    if fate == "typo":
+        sys.exit("no such option: --lr")
     if fate == "hang, and leave cleanly":
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     for _ in range(steps):
@@ -115,6 +117,37 @@ def test_a_hung_job_that_is_killed_outright_gets_its_closing(attempt, slack, vic
     attempt("finish").wait().until_state("finished")
     job.until(lambda: {f["state"] for f in job.server.alarms("story")} == {"resolved"})
     assert not [message for message in slack.messages if "Resolved" in message["text"]]
+
+
+def test_a_restart_that_fails_before_any_rank_is_not_hidden_by_the_last_attempt(attempt, slack):
+    job = attempt("finish").wait()
+    job.until_state("finished")
+    job.until(lambda: not job.processes())
+    attempt("typo").wait(1).until_state("failed")
+    crash = job.until_alarm()
+    assert "no such option" in crash["evidence"]["last_output"]
+    assert run_detail(job.server, "story")["verdict"]["finding_id"] == crash["id"]
+    headlines(slack, 1)
+    attempt("finish").wait().until_state("finished")
+    assert "Started again after" in headlines(slack, 2)[1]
+    assert run_detail(job.server, "story")["verdict"]["title"] == "Finished"
+
+
+class Throttled(PlayedRun):
+    def _gpu_row(self, rank, noise):
+        return {**super()._gpu_row(rank, noise), "throttle_reasons": 0x40 if rank == 2 else 0}
+
+
+def test_a_throttled_gpu_that_is_later_seen_to_straggle_is_one_alert(team, slack, cleanup):
+    run = cleanup(Throttled(team, "hot", 4))
+    assert "GPU 2" in headlines(slack, 1)[0]
+    [throttled] = team.alarms("hot")
+    run.slow = 2
+    wait_for(lambda: [finding["kind"] for finding in team.alarms("hot")] == ["straggler"])
+    [straggler] = team.alarms("hot")
+    assert (straggler["id"], straggler["cause"]) == (throttled["id"], "throttled")
+    run.end(exit_code=0)
+    assert "The job finished after" in headlines(slack, 2)[1]
 
 
 def test_unmuting_sends_the_hang_that_is_open(team, attempt, slack, page, cleanup):

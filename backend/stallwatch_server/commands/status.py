@@ -107,11 +107,11 @@ def _watch(first: RunList, load: Callable[[], RunList]) -> Iterator[RunList | st
 
 
 def _gist(listing: RunList) -> object:
-    return listing.behind is None, [
-        (run.id, run.state, run.verdict.tone, run.verdict.is_paused)
-        + tuple((f.id, f.acknowledged_at) for f in run.findings)
-        for run in listing.runs
-    ]
+    def gist(run: RunRow) -> object:
+        findings = [(finding.id, finding.acknowledged_at) for finding in run.findings]
+        return run.id, run.state, run.verdict.tone, run.verdict.is_paused, findings
+
+    return listing.behind is None, list(map(gist, listing.runs))
 
 
 def _as_json(listing: RunList, url: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from stallwatch._core.findings import Finding
 from stallwatch._core.wire import TOKEN_REVOKED
 from stallwatch_server.diagnosis.engine import apply_rules
 from stallwatch_server.diagnosis.hang_orders import HangOrders
-from stallwatch_server.diagnosis.lifecycle.course import sequel_of
+from stallwatch_server.diagnosis.lifecycle.course import failed_start, sequel_of
 from stallwatch_server.diagnosis.loops import Loops
 from stallwatch_server.diagnosis.run_state import (
     GIVE_UP_S,
@@ -197,6 +197,11 @@ class Judge:
         waiting = [p for p in launchers if not p.has_ended and p.id not in seated]
         if waiting and over:
             snapshot = Snapshot(0, [], waiting).excusing(unheard_s, now)
+        elif over and latest and (remains := failed_start(snapshot, launchers)):
+            snapshot, still_open = remains, findings.open_findings(connection, run.key, None)
+            crashes = [finding for finding in still_open if finding.kind == "crash"]
+            changes = apply_rules(remains, crashes, now, self._thresholds, failed)
+            judgement.changes += [(None, change) for change in changes]
         state = run_state(snapshot, hang is not None, now, self._thresholds)
         if run.token_revoked_at is not None and state not in ENDED:  # no need to wait and see
             judgement.state, judgement.out_of_contact = "no_contact", True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stallwatch._core.findings import Closing
@@ -60,6 +61,15 @@ def is_end_known(snapshot: Snapshot, now: float) -> bool:
         return True
     silent_s = now - max((rank.heard_at for rank in snapshot.ranks), default=0.0)
     return silent_s >= (LAUNCHER_WORD_S if waits else WITNESS_WORD_S)
+
+
+def failed_start(latest: Snapshot, launchers: Sequence[Process]) -> Snapshot | None:
+    """The run was started again after its latest attempt, and failed before any rank began."""
+    ended_at = max((p.heard_at for p in (*latest.ranks, *latest.launchers)), default=math.inf)
+    last = max(launchers, key=lambda launcher: launcher.started_at, default=None)
+    if last is None or last.started_at <= ended_at or not last.has_ended:
+        return None
+    return Snapshot(0, [], [last]) if outcome(last) == "failed" else None
 
 
 def _ended_before(launcher: Process, moment: float) -> bool:

@@ -1,10 +1,10 @@
-"""Each GPU's own history, and retired hosts. The server fills these from the runs that it has."""
+"""How incidents end, Slack's threads, revoked tokens, restarts, and each GPU's own history."""
 
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0009"
-down_revision = "0008"
+revision = "0004"
+down_revision = "0003"
 
 Key = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
@@ -15,6 +15,60 @@ def _link(table: str, column: str, parent: str, ondelete: str) -> sa.ForeignKeyC
 
 
 def upgrade() -> None:
+    _add_closings()
+    _add_threads()
+    _add_lockouts()
+    _add_restarts()
+    _add_gpus()
+
+
+def _add_closings() -> None:
+    for name in ("began_at", "clear_since", "closed_at"):
+        op.add_column("findings", sa.Column(name, sa.Double(), nullable=True))
+    for name in ("closed_as", "acknowledged_by"):
+        op.add_column("findings", sa.Column(name, sa.Text(), nullable=True))
+    # A hang or a crash used to be resolved by the end of its ranks, or by the next attempt.
+    op.execute("""
+        UPDATE findings SET closed_as = 'ended', closed_at = confirmed_at
+        WHERE state = 'resolved' AND (
+            CAST(evidence AS TEXT) LIKE '%"ended_with_attempt"%'
+            OR kind IN ('hang', 'crash') AND resolved_at >= (
+                SELECT max(heard_at) - 5 FROM processes
+                WHERE processes.attempt_key = findings.attempt_key
+            )
+        )
+    """)
+    op.execute("""
+        UPDATE findings SET closed_as = 'retried', closed_at = resolved_at
+        WHERE kind = 'crash' AND closed_as = 'ended'
+    """)
+
+
+def _add_threads() -> None:
+    with op.batch_alter_table("alerts", table_kwargs={"sqlite_autoincrement": True}) as alerts:
+        alerts.alter_column("run_key", existing_type=Key, nullable=True)
+        for name in ("server", "detail", "thread", "shown"):
+            alerts.add_column(sa.Column(name, sa.Text(), nullable=True))
+        for name in ("requeued_at", "shown_at"):
+            alerts.add_column(sa.Column(name, sa.Double(), nullable=True))
+    op.create_index(op.f("ix_alerts_thread"), "alerts", ["thread"])
+    op.add_column("destinations", sa.Column("claimed_until", sa.Double(), nullable=True))
+    op.add_column("destinations", sa.Column("error", sa.Text(), nullable=True))
+
+
+def _add_lockouts() -> None:
+    op.add_column("processes", sa.Column("token_key", sa.BigInteger(), nullable=True))
+    op.add_column("runs", sa.Column("token_revoked_at", sa.Double(), nullable=True))
+
+
+def _add_restarts() -> None:
+    op.add_column("runs", sa.Column("faults", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("attempts", sa.Column("first_step_at", sa.Double(), nullable=True))
+    op.add_column("findings", sa.Column("loop_id", sa.Text(), nullable=True))
+
+
+def _add_gpus() -> None:
+    """The server fills these from the runs that it has."""
     op.create_table(
         "gpus",
         sa.Column("uuid", sa.Text(), nullable=False),

@@ -1,8 +1,0 @@
-"""For search."""
-
-revision = "0010"
-down_revision = "0009"
-
-
-def upgrade() -> None:
-    pass
