@@ -2,7 +2,7 @@
 
 Run it with a new number when a format changes:
 
-    PYTHONPATH=tests python tests/compatibility/record.py 4
+    PYTHONPATH=tests python tests/compatibility/record.py 5
 """
 
 import contextlib

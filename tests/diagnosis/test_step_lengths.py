@@ -25,7 +25,7 @@ def test_a_straggler_is_named_within_twenty_seconds_or_five_steps(compute_s, aft
     assert [finding.state for finding in scene.findings(every_s=compute_s)] == ["open"]
 
 
-@pytest.mark.parametrize("compute_s", (0.1, *LONG_S[:3]))
+@pytest.mark.parametrize("compute_s", [0.1, *LONG_S[:3]])
 @pytest.mark.parametrize("after_steps", [0, 10])
 def test_a_throttled_straggler_is_one_alert_however_long_its_steps(compute_s, after_steps):
     from_s, seconds = after_steps * compute_s * 1.5, int(50 * max(compute_s, 2))

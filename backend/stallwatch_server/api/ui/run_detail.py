@@ -93,7 +93,9 @@ def _detail(
         verdict=summed_up,
         findings=[f for at, f in enumerate(ranked) if at < MAX_FINDINGS or f.id in needed],
         attempts=len(attempts),
-        attempt=attempt and replies.Attempt(**vars(attempt), heard_at=heard_at, state=state),
+        attempt=replies.Attempt(**vars(attempt), heard_at=heard_at, state=state)
+        if attempt
+        else None,
         workers=describe_workers(snapshot),
         layout=describe_layout(snapshot),
         gpus=[

@@ -39,7 +39,8 @@ def ranked_findings(
     numbers: dict[int | None, int] = {attempt.key: attempt.number for attempt in attempts}
     latest = attempts[-1].number if attempts else 0
     found = []
-    for stored, key in notable_findings(connection, run.key, shown and shown.key, newest, named):
+    shown_key = shown.key if shown else None
+    for stored, key in notable_findings(connection, run.key, shown_key, newest, named):
         # A command that failed before any rank started came before every attempt.
         is_prelude = key is None and stored.closed_as == "retried"
         attempt = numbers.get(key, 0 if is_prelude else latest)
