@@ -81,7 +81,7 @@ def _cause(alert: Outline) -> Hashable:
     if alert.kind is None and alert.server is None:
         return alert.detail  # a revoked token is not an outage
     if alert.kind != "crash":
-        place = alert.location and (alert.location["file"], alert.location["line"])
+        place = (alert.location["file"], alert.location["line"]) if alert.location else None
         return alert.server, alert.kind, alert.cause, place, alert.closed_as
     _, raised, error = (alert.title or "").partition(" raised ")
     # One error reads a little differently in each run, in its numbers and its paths.

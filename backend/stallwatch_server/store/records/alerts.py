@@ -122,7 +122,7 @@ def claim(
 ) -> bool:
     """Whether these still wait. No other server then sends there until ``release`` or ``for_s``."""
     count = sa.select(sa.func.count()).where(waiting_for(destination), alerts.c.key.in_(keys))
-    if not is_due(connection, destination, now) or connection.scalar(count) < len(keys):
+    if not is_due(connection, destination, now) or connection.scalar(count) != len(keys):
         return False
     until = {"claimed_until": now + for_s}
     insert = upsert(connection, destinations).values(name=destination, free_at=now, **until)
