@@ -58,6 +58,22 @@ def test_all_findings_end_with_their_job_and_those_about_a_running_one_close(end
     assert [alert for _, _, alert in found] == ["ended"] * 6
 
 
+def test_a_throttled_gpu_that_is_then_lost_is_news():
+    scene = Scene(workers=2).gpus(throttle_reasons=[4, 0x40])
+    [throttled] = scene.findings()
+    scene.cards[1].lost = True
+    changes = apply_rules(scene.snapshot(59), [throttled], 59, Thresholds(), pytest.fail)
+    [news] = [change.finding for change in changes if change.alert == "opened"]
+    assert (news.cause, news.id != throttled.id) == ("gpu_lost", True)
+
+
+def test_a_hang_is_no_time_in_which_a_straggler_has_gone():
+    clearing = dataclasses.replace(standing("straggler", "straggler"), clear_since=40)
+    still_open = [clearing, standing("hang")]
+    [change] = apply_rules(Scene().snapshot(50), still_open, 50, Thresholds(), pytest.fail)
+    assert (change.finding.clear_since, change.alert) == (None, None)
+
+
 def test_the_benchmark_reports_and_fails_on_a_missed_target(capsys, monkeypatch):
     arguments = ["--faulty-runs=4", "--healthy-days=0.02", "--no-real"]
     assert main(arguments) == 0

@@ -68,7 +68,9 @@ def apply_rules(
         look.end_with_attempt()
     elif silent_s > silence_limit_s(thresholds):
         look.lose(hangs_only=silent_s <= GIVE_UP_S)
-    elif not snapshot.is_catching_up and not any(f.kind in _STOPPAGES for f in look.ongoing()):
+    elif any(finding.kind in _STOPPAGES for finding in look.ongoing()):
+        look.forget_all_clears()
+    elif not snapshot.is_catching_up:
         apply(while_training=True)
     look.hide_symptoms()
     return list(look.changes.values())
@@ -117,9 +119,12 @@ class _Look:
         for finding in cut_off:
             # What explains a bad end stands, and so does what is still wrong afterwards.
             stands = not (finding.kind == "pause" or finding.rule in _WHILE_TRAINING)
+            how = end.how
             if finding.kind == "hang":
-                stands = end.how != "finished" and not self._snapshot.superseded
-            self._advance(finding, replace(end, stands=stands))
+                if how == "finished" and not all(rank.has_ended for rank in self._snapshot.ranks):
+                    how = "lost"
+                stands = how != "finished" and not self._snapshot.superseded
+            self._advance(finding, replace(end, how=how, stands=stands))
 
     def lose(self, hangs_only: bool) -> None:
         """A hung job that falls silent has most likely been killed, witnesses and all."""
@@ -128,6 +133,12 @@ class _Look:
             if finding.kind == "hang" or not (hangs_only or finding.kind == "crash"):
                 stands = finding.kind != "pause" and finding.rule not in _WHILE_TRAINING
                 self._advance(finding, Ended("lost", at, stands=stands))
+
+    def forget_all_clears(self) -> None:
+        """Time in which a job does not train is no sign that it trains well."""
+        for finding in self.ongoing():
+            if finding.rule in _WHILE_TRAINING and finding.clear_since is not None:
+                self._advance(finding, Held())
 
     def hide_symptoms(self) -> None:
         standing = self._standing()

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from stallwatch._core.findings import Finding
-from stallwatch._core.wire import TOKEN_REVOKED
 from stallwatch_server.diagnosis.engine import apply_rules
 from stallwatch_server.diagnosis.hang_orders import HangOrders
 from stallwatch_server.diagnosis.lifecycle.course import failed_start, sequel_of
@@ -30,7 +29,7 @@ from stallwatch_server.incident import Change
 from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.snapshot import Question, Snapshot
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.records import alerts, faults, findings, requests, runs, telling
+from stallwatch_server.store.records import faults, findings, requests, runs, telling
 from stallwatch_server.store.records.runs import Attempt, Run
 from stallwatch_server.store.records.snapshots import load_launchers, load_snapshot
 from stallwatch_server.store.team.presence import Presence
@@ -227,17 +226,14 @@ class Judge:
             for attempt_key, change in judgement.changes:
                 told = loops.absorb(attempt_key, change)
                 telling.record(connection, run.key, attempt_key, told, now)
-            loops.close_if_past(judgement.state == "finished")
+            is_looping = loops.follow(judgement.state, run.heard_at, judgement.settled)
             if any(change.alert == "opened" for _, change in judgement.changes):
                 faults.count_faults(connection, run.key)
             if judgement.question is not None:
                 requests.make(connection, run.key, *judgement.question, now)
             silent = judgement.out_of_contact
             if silent is not None and runs.set_silence_reported(connection, run.key, silent):
-                event = alerts.NO_CONTACT if silent else alerts.BACK_IN_CONTACT
-                # On the alert, as a thread still shows it after the run has a token again.
-                why = TOKEN_REVOKED if silent and run.token_revoked_at is not None else None
-                telling.queue(connection, run.key, None, event, now, detail=why)
+                telling.queue_contact(connection, run.key, silent, run.token_revoked_at, now)
             # Only once it has settled are its last rows and its cause of death in.
             if judgement.settled and judgement.state in ENDED:
                 telling.queue_end(connection, run.key, judgement.state, now)
@@ -247,7 +243,8 @@ class Judge:
             if failing != set(run.failing_rules):
                 runs.set_failing_rules(connection, run.key, failing)
             if judgement.settled_attempts or judgement.settled:
-                runs.stop_watching(connection, run, judgement.settled_attempts, judgement.settled)
+                is_done = judgement.settled and not is_looping
+                runs.stop_watching(connection, run, judgement.settled_attempts, is_done)
 
         return self._writer.submit(write)
 

@@ -7,14 +7,18 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from stallwatch._core.findings import Finding
+from stallwatch._core.findings import Closing, Finding
 from stallwatch_server import incident
 from stallwatch_server.diagnosis.lifecycle import restart_loop
 from stallwatch_server.diagnosis.lifecycle.restart_loop import ATTEMPTS, FailedAttempt, signature
 from stallwatch_server.incident import Change
+from stallwatch_server.run_states import RunState
 from stallwatch_server.store.records import findings, restarts, telling
 from stallwatch_server.store.records.runs import Attempt
 from stallwatch_server.store.records.snapshots import load_snapshot
+
+_ENDS: dict[RunState, Closing] = {"stopped": "stopped", "no_contact": "lost"}
+REQUEUE_S = 300.0  # a job that has failed may yet be started again, and go on with its loop
 
 
 class Loops:
@@ -37,6 +41,10 @@ class Loops:
     def absorb(self, attempt_key: int | None, change: Change) -> Change:
         """The change, without its alarm if the loop speaks for it."""
         failure = change.finding
+        self._drop_if_outdated()
+        is_member = any(member.key == attempt_key for member in self._members)
+        if self._loop and is_member and (failure.kind, failure.closed_as) == ("hang", "recovered"):
+            self._close(self._loop, incident.Cleared())  # that attempt has not ended in it
         is_failure = failure.state == "open" and restart_loop.can_repeat(failure)
         attempt = next((a for a in self._attempts[ATTEMPTS - 1 :] if a.key == attempt_key), None)
         if not is_failure or attempt is None:
@@ -49,9 +57,26 @@ class Loops:
         restarts.join_loop(self._connection, self._loop, [*alike, failure])
         return replace(change, alert=None) if change.alert == "opened" else change
 
-    def close_if_past(self, has_finished: bool) -> None:
+    def follow(self, state: RunState, heard_at: float, has_settled: bool) -> bool:
+        """Closes the loop once the job is past it, or has given up. True while it goes on."""
+        self._drop_if_outdated()
+        if (loop := self._loop) is None or loop.closed_as is not None:
+            return False
+        latest = self._attempts[-1]
+        is_past = state == "finished" or restart_loop.is_past(loop, latest.steps)
+        if is_past and latest not in self._members:
+            self._close(loop, incident.Cleared())
+            return False
+        if not has_settled or (state == "failed" and self._now - heard_at < REQUEUE_S):
+            return True
+        end = incident.Ended(_ENDS.get(state, "failed"), heard_at, stands=True)
+        self._record(incident.advance(loop, end, self._now))
+        return False
+
+    def _drop_if_outdated(self) -> None:
+        """A loop whose job gave up says nothing about a later go at it."""
         loop = self._loop
-        if loop and (has_finished or restart_loop.is_past(loop, self._attempts[-1].steps)):
+        if loop and loop.closed_at is not None and self._attempts[-1].started_at > loop.closed_at:
             self._close(loop, incident.Cleared())
 
     def _extend(self, attempt: Attempt, failure: Finding) -> list[Finding]:
@@ -66,7 +91,9 @@ class Loops:
         if loop is None and len(alike) < len(earlier):
             return []
         failed = [self._failed(*pair) for pair in (*alike, (attempt, failure))]
-        if loop is None and not restart_loop.is_loop(failed):
+        if not restart_loop.is_loop(failed):
+            if loop is not None:
+                self._close(loop, incident.Ended("failed", self._now))
             return []
         self._members = [*(self._members or earlier), attempt]
         seen = restart_loop.describe(failed, len(self._members))

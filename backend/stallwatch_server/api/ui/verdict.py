@@ -14,7 +14,7 @@ from stallwatch_server.api.ui.lull import NO_RANK
 from stallwatch_server.diagnosis.judge import ALL_RULES
 from stallwatch_server.incident_wording import closing_words, cost_words, is_at_its_end
 from stallwatch_server.run_states import ENDED, RunState
-from stallwatch_server.store.records.findings import notable_findings
+from stallwatch_server.store.records.findings import is_bygone, notable_findings
 from stallwatch_server.store.records.runs import Attempt, Run
 
 _STATES: dict[RunState, tuple[Tone, str]] = {
@@ -41,11 +41,12 @@ def ranked_findings(
     found = []
     shown_key = shown.key if shown else None
     for stored, key in notable_findings(connection, run.key, shown_key, newest, named):
-        # A command that failed before any rank started came before every attempt.
-        is_prelude = key is None and stored.closed_as == "retried"
-        attempt = numbers.get(key, 0 if is_prelude else latest)
-        is_past_loop = stored.kind == "restart_loop" and stored.state != "open"
-        is_own = attempt == (shown.number if shown else 0) and not (is_prelude or is_past_loop)
+        attempt = numbers.get(key, latest)
+        if is_gone := is_bygone(stored, key):
+            attempt = max(
+                (a.number for a in attempts if a.started_at <= stored.opened_at), default=0
+            )
+        is_own = attempt == (shown.number if shown else 0) and not is_gone
         closing = closing_words(stored)
         found.append(
             RunFinding(

@@ -48,6 +48,8 @@ def end_of(snapshot: Snapshot, sequel: Sequel) -> Ended:
     if asked_by == "on-hang":
         return Ended("killed", at)
     how: Closing = final_state(replace(snapshot, launchers=launchers))
+    if how == "finished":  # a wrapper script exits with 0 whatever became of its ranks
+        how = final_state(replace(snapshot, launchers=()))
     if how == "finished" and not launchers and len(ended) < max(len(snapshot.ranks), 1):
         how = "lost"
     signals = {_signal(process) for process in ended if outcome(process) == how} - {None}

@@ -40,7 +40,8 @@ def inhibits(cause: Finding, symptom: Finding) -> bool:
 
 def names_the_same(cause: Finding, symptom: Finding) -> bool:
     """Whether those who heard of the symptom know already where to look."""
-    return bool(symptom.suspects) and _gpus(symptom) == _gpus(cause) and symptom.kind == "hardware"
+    is_throttling = (cause.kind, symptom.kind) == ("straggler", "hardware")
+    return is_throttling and _gpus(symptom) == _gpus(cause)
 
 
 def _patterns(finding: Finding) -> list[_Pattern]:

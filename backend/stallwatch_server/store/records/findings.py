@@ -81,7 +81,14 @@ def alarms_of(connection: sa.Connection, run_key: int, attempt_key: int | None) 
         _MAX_ALARMS
     )
     rows = connection.execute(query, {"key": run_key, "attempt": attempt_key})
-    return [_finding(row) for row in rows]
+    found = ((_finding(row), row.attempt_key) for row in rows)
+    return [finding for finding, key in found if not is_bygone(finding, key)]
+
+
+def is_bygone(finding: Finding, attempt_key: int | None) -> bool:
+    """A failed start or a restart loop belongs to no attempt, and so to none once it is over."""
+    is_over = attempt_key is None and finding.state != "open"
+    return is_over and finding.kind in ("crash", "restart_loop")
 
 
 def count_open(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import sqlalchemy as sa
 
 from stallwatch._core.findings import Closing
+from stallwatch._core.wire import TOKEN_REVOKED
 from stallwatch_server.incident import Change, Cleared, Ended, advance
 from stallwatch_server.incident_wording import closing_event, is_closed
 from stallwatch_server.run_states import ENDED, RunState
@@ -15,6 +16,7 @@ from stallwatch_server.store.records.alerts import (
     BACK_IN_CONTACT,
     GIVE_UP_S,
     MAX_AT_ONCE,
+    NO_CONTACT,
     OWED_OR_TOLD,
     Alert,
     load,
@@ -47,6 +49,9 @@ def record(
 ) -> None:
     """A change and the word about it are stored together, so neither can be lost alone."""
     key = save(connection, run_key, attempt_key, change.finding)
+    if change.alert in ALL_CLEARS:  # or it would overtake an opening that waits for its line
+        held = alerts.update().where(alerts.c.finding_key == key, alerts.c.state == "held")
+        connection.execute(held.values(state="new"))
     if change.alert:
         awaits_line = change.question is not None and change.alert == "opened"
         queue(connection, run_key, key, change.alert, now, held=awaits_line)
@@ -67,7 +72,7 @@ def close_all(
 def catch_up(connection: sa.Connection, now: float) -> None:
     """After an unmuting: of what was held back, says what holds now, to those who do not know."""
     unmuted = (
-        sa.select(alerts, runs.c.silence_reported)
+        sa.select(alerts, runs.c.silence_reported, runs.c.token_revoked_at, runs.c.heard_at)
         .select_from(alerts.join(runs).outerjoin(findings, findings.c.key == alerts.c.finding_key))
         .where(alerts.c.state == "muted", alerts.c.event.not_in(ENDED))
         .where(~runs.c.muted, findings.c.muted.is_not(True))
@@ -77,15 +82,22 @@ def catch_up(connection: sa.Connection, now: float) -> None:
     for row in rows:
         connection.execute(alerts.delete().where(alerts.c.key == row.key))
     for row in {(row.run_key, row.finding_key): row for row in rows}.values():
-        if row.finding_key is None:
-            event = row.event if row.silence_reported else BACK_IN_CONTACT
-        elif is_closed(finding := finding_by_key(connection, row.finding_key)):
-            event = closing_event(finding)
-        elif finding.kind == "crash" and now - finding.opened_at > GIVE_UP_S:
+        if now - row.heard_at > GIVE_UP_S and row.event not in ALL_CLEARS:
             continue  # history by now
+        if row.finding_key is None:
+            queue_contact(connection, row.run_key, row.silence_reported, row.token_revoked_at, now)
         else:
-            event = "opened"
-        queue(connection, row.run_key, row.finding_key, event, now)
+            finding = finding_by_key(connection, row.finding_key)
+            event = closing_event(finding) if is_closed(finding) else "opened"
+            queue(connection, row.run_key, row.finding_key, event, now)
+
+
+def queue_contact(
+    connection: sa.Connection, run_key: int, is_silent: bool, revoked_at: float | None, now: float
+) -> None:
+    # On the alert, as a thread still shows it after the run has a token again.
+    why = TOKEN_REVOKED if is_silent and revoked_at is not None else None
+    queue(connection, run_key, None, NO_CONTACT if is_silent else BACK_IN_CONTACT, now, detail=why)
 
 
 def queue_end(connection: sa.Connection, run_key: int, state: RunState, now: float) -> None:

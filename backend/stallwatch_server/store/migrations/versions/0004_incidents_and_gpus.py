@@ -27,20 +27,30 @@ def _add_closings() -> None:
         op.add_column("findings", sa.Column(name, sa.Double(), nullable=True))
     for name in ("closed_as", "acknowledged_by"):
         op.add_column("findings", sa.Column(name, sa.Text(), nullable=True))
-    # A hang or a crash used to be resolved by the end of its ranks, or by the next attempt.
+    # A hang or a crash used to be resolved by the next attempt, and was last seen with its ranks.
+    # A hang had the mark in its evidence only if its job finished after all.
     op.execute("""
-        UPDATE findings SET closed_as = 'ended', closed_at = confirmed_at
-        WHERE state = 'resolved' AND (
-            CAST(evidence AS TEXT) LIKE '%"ended_with_attempt"%'
-            OR kind IN ('hang', 'crash') AND resolved_at >= (
+        UPDATE findings SET closed_at = confirmed_at,
+            closed_as = CASE WHEN kind = 'hang' THEN 'finished' ELSE 'ended' END
+        WHERE state = 'resolved' AND kind != 'pause'
+            AND CAST(evidence AS TEXT) LIKE '%"ended_with_attempt"%'
+    """)
+    op.execute("""
+        UPDATE findings SET
+            closed_as = CASE WHEN kind = 'hang' THEN 'ended' ELSE 'retried' END,
+            closed_at = CASE WHEN kind = 'hang' THEN confirmed_at ELSE resolved_at END
+        WHERE state = 'resolved' AND kind IN ('hang', 'crash') AND closed_as IS NULL
+            AND resolved_at >= (
                 SELECT max(heard_at) - 5 FROM processes
                 WHERE processes.attempt_key = findings.attempt_key
             )
-        )
-    """)
-    op.execute("""
-        UPDATE findings SET closed_as = 'retried', closed_at = resolved_at
-        WHERE kind = 'crash' AND closed_as = 'ended'
+            AND EXISTS (
+                SELECT 1 FROM runs JOIN attempts ON attempts.run_key = runs.key
+                WHERE runs.key = findings.run_key AND (
+                    attempts.key > findings.attempt_key
+                    OR kind = 'hang' AND runs.state IN ('failed', 'stopped')
+                )
+            )
     """)
 
 
