@@ -17,6 +17,7 @@ import { isPast, waitGraph } from "./waits.js";
 
 /** @typedef {import("../api.d.ts").RunFinding} Finding */
 
+const IN_CLOSING = ["stalled_s", "ended_by", "ended_with_attempt"];
 const IN_LINES = ["lines", "unattributed_mib"];
 const DRAWN = ["waits", "waiting_ranks", "sides", "counts", "stacks", "error", "profiles"];
 const MAX_FIGURE_CHARS = 32;
@@ -103,8 +104,12 @@ const isRecords = (value) =>
   Array.isArray(value) && value.length > 0 && value.every((row) => row?.constructor === Object);
 
 /** The entries with no drawing of their own. @param {Finding} finding */
-export const plainEntries = (finding) =>
-  Object.entries(finding.evidence).filter(([key, value]) => !DRAWN.includes(key) && value != null);
+export function plainEntries(finding) {
+  const told = finding.closing ? [...DRAWN, ...IN_CLOSING] : DRAWN;
+  return Object.entries(finding.evidence).filter(
+    ([key, value]) => !told.includes(key) && value != null,
+  );
+}
 
 /** Numbers by stage, worker or part, as in work_ms_by_stage. @param {[string, any]} entry */
 const isAmounts = ([key, value]) =>

@@ -101,7 +101,11 @@ function history(gpu, now) {
     ...new Set(harmless.map((fault) => fault.label)),
     findings.length > 0 && `${counted(findings.length, "finding")} in ${runs}`,
   ];
+  const present = gpu.findings.find(
+    ({ state, run_id }) => state === "open" && gpu.users.some(({ id }) => id === run_id),
+  );
   const summary = [
+    present && [icon(present.severity), " Now: ", present.title, el("br")],
     tally.filter(Boolean).join(", "),
     " ",
     el("span.when", {}, ago(entries[0].at, now)),

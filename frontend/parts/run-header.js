@@ -61,9 +61,7 @@ export function runHeader(page, linked, ...actions) {
           { id: "whole-run" },
           `This is attempt ${attempt.number}. All ${attempts} attempts made ` +
             `${counted(run.steps, "step")} in ${duration(run.heard_at - run.started_at)}`,
-          attempt.number < attempts - 1
-            ? `, and the latest's state is “${words(run.state)}”.`
-            : ".",
+          attempt.number < attempts - 1 ? `. The run's state now: ${words(run.state)}.` : ".",
         ),
       run.note && el("p.run-note", { tabindex: 0 }, run.note),
       failing_rules.length > 0 &&

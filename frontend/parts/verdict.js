@@ -43,9 +43,10 @@ export const withCode = (text) =>
 /** @param {Finding} finding @param {number} now */
 function timing({ began_at, opened_at, closing, evidence }, now) {
   const since = began_at ?? opened_at;
-  if (closing) return `began at ${moment(since)}. ${closing}`;
+  const start = `${since < opened_at ? "began" : "found"} at ${moment(since)}`;
+  if (closing) return `${start} · ${closing}`;
   // A stall's length is among its figures.
-  return `began at ${moment(since)}${evidence.stalled_s ? "" : `, ${ago(since, now)}`}`;
+  return evidence.stalled_s ? start : `${start}, ${ago(since, now)}`;
 }
 
 /** @param {Finding} finding */

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from stallwatch._core.wording import duration
 from stallwatch_server.store.records import alerts
 from support.agents import run_detail
 from support.basics import BIN, clean_environment, wait_for
@@ -81,7 +82,7 @@ def test_each_attempt_has_its_own_verdict_and_each_incident_a_true_end(team, att
     assert "Training again after" in again
     assert stuck.startswith(":rotating_light:")
     [hang] = [finding for finding in team.alarms("story") if finding["kind"] == "hang"]
-    lasted = f"{hang['evidence']['stalled_s']:.0f} s"
+    lasted = duration(hang["closed_at"] - hang["began_at"])
     assert f"The job was stopped by SIGTERM after {lasted} of this: {hang['title']}" in closing
     assert ":white_check_mark:" not in closing
 
@@ -138,10 +139,12 @@ class Throttled(PlayedRun):
         return {**super()._gpu_row(rank, noise), "throttle_reasons": 0x40 if rank == 2 else 0}
 
 
-def test_a_throttled_gpu_that_is_later_seen_to_straggle_is_one_alert(team, slack, cleanup):
+def test_a_throttled_gpu_that_is_later_seen_to_straggle_is_one_alert(team, slack, cleanup, page):
     run = cleanup(Throttled(team, "hot", 4))
     assert "GPU 2" in headlines(slack, 1)[0]
     [throttled] = team.alarms("hot")
+    page.goto(f"{team.url}/gpus")
+    expect(page.locator(".history summary")).to_contain_text(f"Now: {throttled['title']}")
     run.slow = 2
     wait_for(lambda: [finding["kind"] for finding in team.alarms("hot")] == ["straggler"])
     [straggler] = team.alarms("hot")

@@ -386,7 +386,10 @@ def test_missing_data_resolves_nothing(processes):
 
 
 def test_suspending_a_whole_job_neither_makes_a_hang_nor_mends_one():
-    assert verdict([witnessed("stopped", 900), witnessed("stopped", 900)]) == [Hold()]
+    assert verdict([witnessed("stopped", 900), witnessed("stopped", 900)]) == [
+        Hold(),
+        Hold("pause"),
+    ]
 
 
 def test_a_pause_becomes_a_warning_at_half_the_groups_timeout():

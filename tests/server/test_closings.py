@@ -38,6 +38,15 @@ def test_a_wrapper_that_exits_with_0_hides_no_hang(post):
     assert run_list._row(store.database, "run").verdict.tone == "critical"
 
 
+def test_a_pause_that_turns_into_a_hang_has_not_resolved(post):
+    story = Story(post, "run")
+    story.status = wire.Status(1, since_step_s=30, phase_s=30)
+    story.settle()
+    story.play("hang")
+    found = post.store.read(findings.findings_of, post.store.run().key)
+    assert [(f.kind, f.closed_as) for f in found] == [("hang", None), ("pause", "explained")]
+
+
 def looping(post):
     story = Story(post, "run")
     story.play(*["hang", "kill", "restart"] * 2, "hang")

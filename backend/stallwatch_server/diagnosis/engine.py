@@ -106,8 +106,12 @@ class _Look:
                 self._describe(known, replace(seen, rule=rule.name))
             elif known is not None:
                 self._advance(known, Held())
+        hang = next((f for f in self.ongoing() if f.kind == "hang"), None) if unseen else None
         for finding in unseen.values():
-            if event := self._meaning_of_all_clear(rule, finding):
+            is_stuck = finding.kind == "pause" and not rule.has_recovered(finding, self._snapshot)
+            if is_stuck and hang is not None:
+                self._advance(finding, Explained(hang.title))
+            elif event := self._meaning_of_all_clear(rule, finding):
                 self._advance(finding, event)
 
     def end_with_attempt(self) -> None:
@@ -201,7 +205,7 @@ class _Look:
             return None if sequel.in_vain_at is None else Ended("retried", sequel.in_vain_at)
         if finding.kind == "crash" and self.is_over:
             return Ended("withdrawn", self._now)
-        if snapshot.superseded or (self.is_over and finding.kind == "hang"):
+        if snapshot.superseded or (self.is_over and finding.kind in ("hang", "pause")):
             return None
         pace_s = step_s(snapshot) if rule.while_training else 0.0
         return Cleared(max(rule.clear_s, CLEAR_STEPS * pace_s))

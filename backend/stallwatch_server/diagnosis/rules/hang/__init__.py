@@ -36,7 +36,8 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     whole, worlds = Scene(snapshot, now, thresholds), snapshot.worlds()
     scenes = [Scene(w, now, thresholds, whole.turns) if w.whole else whole for w in worlds]
     if whole.is_suspended:
-        return [Hold(str(world.first_rank or "")) for world in worlds]  # it mends no hang
+        names = [str(world.first_rank or "") for world in worlds]
+        return [Hold(kind + name) for name in names for kind in ("", "pause")]  # it mends neither
     if not snapshot.has_roles:
         return _judge_world(scenes[0])
     found: list[Finding] = []
@@ -78,9 +79,7 @@ def _judge_world(scene: Scene) -> list[Finding] | None:
 
 
 def has_recovered(finding: Finding, snapshot: Snapshot) -> bool:
-    """Ranks also stir when they are being ended, so without a step a hang waits a little longer."""
-    if finding.kind != "hang":
-        return not all(rank.has_ended for rank in snapshot.ranks)
+    """Ranks also stir when they are being ended, so without a step the all-clear waits longer."""
     counts = finding.evidence.get("counts", ())
     steps = {rank: row["steps"] for row in counts for rank in row["ranks"]}
     stuck = [suspect.rank for suspect in finding.suspects if suspect.rank in steps] or steps
