@@ -8,6 +8,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -28,6 +29,8 @@ READY_LIMIT_S = 10
 STOP_LIMIT_S = 20
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "weka", "fuse.")
 _LOCAL_DISK = Path("/var/tmp")
+# The server is nobody's child, since `--on-hang` and launchers end all of a job's descendants.
+_ORPHAN = "import os, sys; os.fork() or os.execv(sys.argv[1], sys.argv[1:])"
 
 
 class LocalServerError(Exception):
@@ -162,22 +165,27 @@ def _start() -> Address:
     environment = {name: value for name, value in os.environ.items() if name not in job_only}
     environment |= {PREFIX + "HOME": str(home()), PREFIX + "DISABLED": "1"}
     _file("log").touch(0o600)
-    with _file("log").open("w") as log:
-        server = subprocess.Popen(
-            [sys.executable, "-m", "stallwatch", "serve", "--background"],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            env=environment,
-            start_new_session=True,
-        )
-    deadline = time.monotonic() + START_LIMIT_S
-    while (address := running()) is None:
-        if server.poll() is not None or time.monotonic() > deadline:
-            raise LocalServerError(f"it did not start; see {_file('log')}")
-        time.sleep(0.05)
-    server.returncode = 0  # it is meant to outlive us: no ResourceWarning
+    serve = [sys.executable, "-m", "stallwatch", "serve", "--background"]
+    ours, its = socket.socketpair()  # ours hangs up when the server dies
+    with ours:
+        with its, _file("log").open("w") as log:
+            subprocess.run(
+                [sys.executable, "-I", "-S", "-c", _ORPHAN, *serve],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[its.fileno()],
+                cwd="/",
+                env=environment,
+                start_new_session=True,
+                check=False,
+            )
+        death = select.poll()
+        death.register(ours, select.POLLIN)
+        deadline = time.monotonic() + START_LIMIT_S
+        while (address := running()) is None:
+            if death.poll(50) or time.monotonic() > deadline:
+                raise LocalServerError(f"it did not start; see {_file('log')}")
     note(f"started a local server at {address.url}; `stallwatch serve --stop` ends it")
     return address
 

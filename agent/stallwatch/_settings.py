@@ -142,6 +142,9 @@ class Settings:
 
 def home() -> Path:
     """The folder for everything Stallwatch keeps on this machine."""
-    if chosen := os.environ.get(PREFIX + "HOME"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "stallwatch"
+    try:
+        if chosen := os.environ.get(PREFIX + "HOME"):
+            return Path(chosen).expanduser().absolute()
+        return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "stallwatch"
+    except RuntimeError:  # a container's user may have no home, which is like an unwritable one
+        return Path("/proc/no-home-folder")

@@ -158,6 +158,35 @@ class Snapshot:
         ]
 
     @cached_property
+    def successors(self) -> dict[int, list[Process]]:
+        """By first rank, for each world that `--on-hang` ended: its role's ranks that came later.
+
+        A role that restarts while another goes on stays in the same attempt.
+        """
+        ended = {rank.first_rank: rank for rank in self.ranks if rank.was_ended_on_hang}
+        return {
+            first_rank: [
+                rank
+                for rank in self.ranks
+                if rank.first_rank > first_rank
+                and rank.layout.role == old.layout.role
+                and rank.started_at > min(old.heard_at, old.reported_at.get("ending", np.inf))
+            ]
+            for first_rank, old in ended.items()
+        }
+
+    @property
+    def is_being_ended(self) -> bool:
+        """Whether `--on-hang` has ended ranks, and no world that was started again lives."""
+        later = [rank for ranks in self.successors.values() for rank in ranks]
+        goes_on = any(not r.has_ended and r.first_rank not in self.successors for r in later)
+        return not (goes_on or all(self.successors.values()))
+
+    @property
+    def unreplaced_ranks(self) -> list[Process]:
+        return [rank for rank in self.ranks if not self.successors.get(rank.first_rank)]
+
+    @cached_property
     def has_roles(self) -> bool:
         """Whether it has several parts, which may take turns."""
         if self.whole is not None:

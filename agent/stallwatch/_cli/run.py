@@ -9,7 +9,6 @@ import functools
 import os
 import threading
 import time
-from pathlib import Path
 
 import psutil
 
@@ -19,13 +18,12 @@ from stallwatch._cli.support import CommandError, flag_type
 from stallwatch._core import wire
 from stallwatch._guard import guarded, note, start_thread
 from stallwatch._monitor import identity
-from stallwatch._monitor.switches import UNDER_RUN, is_disabled
+from stallwatch._monitor.switches import BOOT_FOLDER, UNDER_RUN, is_disabled
 from stallwatch._monitor.verdicts import HANG_EXIT_CODE, Verdicts, end_processes, ended_on_hang
 from stallwatch._settings import PARSERS, Settings
 from stallwatch._telemetry.claims import fault_runners
 
 SHORT_EXIT_S = 0.3  # the ranks have waited for an absent or slow server already
-_BOOT_FOLDER = Path(__file__).parent.parent / "_boot"
 _FLAGS = {
     "server": ("URL", "where to report (default: the local server, started if need be)"),
     "name": ("NAME", "the run's name (default: the script's)"),
@@ -71,15 +69,13 @@ def main(arguments: argparse.Namespace) -> int:
     if settings.on_fault:  # tells this node's witnesses to leave the command to us
         fault_runners.take(process_id)
     job = Job(command, _job_environment(settings, process_id))
-    if settings.server:
-        note(f"watch this run at {local_server.public_url(settings.server)}/runs/{settings.run_id}")
     killed = guarded(_follow)(job, settings, process_id)
     job.wait(None)  # whatever went wrong with following it
     return exit_like(HANG_EXIT_CODE if killed else job.return_code)
 
 
 def _job_environment(settings: Settings, process_id: str) -> dict[str, str]:
-    path = os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
     # torchrun would keep one store, from which restarted ranks may read dead peers' addresses.
     defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if settings.on_hang == "restart" else {}
     own = {**settings.as_variables(), "PYTHONPATH": path, UNDER_RUN: process_id}
@@ -88,6 +84,8 @@ def _job_environment(settings: Settings, process_id: str) -> dict[str, str]:
 
 def _follow(job: Job, settings: Settings, process_id: str) -> bool:
     """Reports on the job until it ends. True if it was ended for a hang."""
+    if settings.server:
+        note(f"watch this run at {local_server.public_url(settings.server)}/runs/{settings.run_id}")
     from stallwatch._link.link import EXIT_LIMIT_S, Link  # slow to load, so the job starts first
     from stallwatch._monitor.on_fault import FaultCommand, await_command
 

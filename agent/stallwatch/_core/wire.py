@@ -536,7 +536,7 @@ class FaultQuery(_Message, tag="fault_query"):
 
 
 class Fault(_Message):
-    finding_id: Name
+    finding_id: Name  # with a suffix while a hardware fault is only a warning
     json: bytes
 
 
@@ -565,7 +565,7 @@ class Ack(_Message, tag="ack"):
     hang: HangVerdict | None = None
     requests: list[Request] = []
     process_id: Id | None = None  # as in the batch
-    faults: Count = 0  # how many the run has had
+    faults: Count = 0  # rises with each that the run has, and when one turns critical
 
 
 TOKEN_REVOKED = "the token was revoked"  # the reason of a refusal, and of the close after it

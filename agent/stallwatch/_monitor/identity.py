@@ -42,6 +42,14 @@ _INCIDENTAL = re.compile(
          | GPU_DEVICE_ORDINAL | ROCR_VISIBLE_DEVICES | ZE_AFFINITY_MASK ) $
     """
 )
+# An option that says where the ranks meet, with its value. Words are parted by NUL.
+_MEETING_PLACE = re.compile(
+    r"""(?ix)
+    ( -- (?:[\w.-]*[-_.])? (?: addr | address | ip | port | hosts? | hostnames? | nodelist )
+    | -- (?: rdzv[-_](?:endpoint|id) | dist[-_]url | init[-_]method )
+    ) [=\s\0]+ (?!-) [^\s\0]+
+    """
+)
 _running_jobs = Claims("jobs of a scheduler")
 
 
@@ -104,7 +112,7 @@ def scheduler_run_id(command: Sequence[str]) -> str | None:
         if "SLURM_PTY_PORT" in variables:
             return None
         names = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
-        job: list[object] = [*map(variables.get, names), list(command)]
+        job: list[object] = [*map(variables.get, names), _chosen_words(command)]
         tasks = variables.get("SLURM_STEP_NUM_TASKS") or variables.get("SLURM_NTASKS", "1")
         # The tasks of one step have to agree, and their variables differ.
         if tasks == "1" or not _is_slurm_task():
@@ -114,6 +122,11 @@ def scheduler_run_id(command: Sequence[str]) -> str | None:
     else:
         return None
     return _first_free_id(job)
+
+
+def _chosen_words(command: Sequence[str]) -> list[str]:
+    """Without the hosts and ports, which a requeue changes."""
+    return _MEETING_PLACE.sub(r"\1", "\0".join(command)).split("\0")
 
 
 def _chosen_variables() -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import os
 
 UNDER_RUN = "_STALLWATCH_UNDER_RUN"  # holds the id under which that command reports
+BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_boot")  # on PYTHONPATH
 
 
 def keeps_output() -> bool:

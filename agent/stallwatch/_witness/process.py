@@ -75,6 +75,7 @@ class Witness:
                 self._report_silence()
                 # Capped, because a suspended job's witness sleeps too.
                 self._silent_s += min(time.monotonic() - asleep_at, 2 * TICK_S)
+        self._see_out(status=None)
 
     def _take_heartbeats(self) -> bool:
         data = os.read(self._heartbeats, 65536)
@@ -132,6 +133,9 @@ class Witness:
             oom_kills = None if before is None or after is None else after - before
             page = b"" if self._last_call is None else os.pread(self._last_call, 2**16, 0)
             self._reporter.end(self._known, status, oom_kills, self._dump, page)
+        self._see_out(status)
+
+    def _see_out(self, status: int | None) -> None:
         if self._known.get("settings", {}).get("on_fault") and self._load_reporter():
             is_orderly = self._known.get("exiting") and not (status or self._known.get("failed"))
             was_stopped = status in (signal.SIGINT, signal.SIGTERM)

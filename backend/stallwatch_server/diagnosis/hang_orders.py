@@ -50,10 +50,18 @@ class HangOrders:
         if hang is not None and has_recovered(hang, snapshot):
             hang = None  # only its all-clear is still to come
         # Once one rank has acted on an order, it stands for the rest, though the hang has closed.
-        if hang is None and any(rank.was_ended_on_hang for rank in snapshot.ranks):
+        if hang is None and snapshot.is_being_ended:
             hang = last_hang(connection, attempt_key)
             launcher_ids &= self._named_launchers
+        elif hang is not None and snapshot.successors:  # a restarted role may hang before a step
+            last = last_hang(connection, attempt_key)
+            if last and last.state == "open" and last.opened_at > hang.opened_at:
+                hang = None if has_recovered(last, snapshot) else last
         if hang is not None:
+            restarted = (rank for ranks in snapshot.successors.values() for rank in ranks)
+            launcher_ids -= {
+                rank.facts.launcher_id for rank in restarted if rank.started_at > hang.opened_at
+            }
             self._orders.append(
                 _Order(hang.id, _summary(hang), hang.opened_at, attempt_key, sorted(launcher_ids))
             )

@@ -89,7 +89,7 @@ def run_state(snapshot: Snapshot, hung: bool, now: float, thresholds: Thresholds
 def final_state(snapshot: Snapshot) -> Outcome:
     """Of an attempt that is over. A launcher knows the command's own verdict."""
     launchers = [launcher for launcher in snapshot.launchers if launcher.has_ended]
-    ended = launchers or [rank for rank in snapshot.ranks if rank.has_ended]
+    ended = launchers or [rank for rank in snapshot.unreplaced_ranks if rank.has_ended]
     if any(p.ending and p.ending.stopped_by and outcome(p) == "stopped" for p in ended):
         return "stopped"
     outcomes = [outcome(p) for p in ended] if launchers else _outcomes_without_launcher(ended)

@@ -31,8 +31,9 @@ def _faults(database: Database, query: wire.FaultQuery) -> wire.Faults:
         if asker is None:
             return wire.Faults()
         told = []
-        for finding in faults.unheard_faults(connection, asker, query.heard, _AT_ONCE):
+        unheard = faults.unheard_faults(connection, asker, query.heard, _AT_ONCE)
+        for name, finding in unheard.items():
             hosts = sorted({suspect.host for suspect in finding.suspects if suspect.host})
             about = {"run_id": asker.run_id, "guilty_hosts": hosts, "this_host": hello.host}
-            told.append(wire.Fault(finding.id, msgspec.json.encode(finding.as_json() | about)))
+            told.append(wire.Fault(name, msgspec.json.encode(finding.as_json() | about)))
         return wire.Faults(told, faults.is_end_explained(connection, asker))

@@ -42,7 +42,7 @@ def end_of(snapshot: Snapshot, sequel: Sequel) -> Ended:
     """Of an attempt that is over."""
     # A launcher that went on to start the ranks again speaks of a later attempt.
     launchers = [p for p in snapshot.launchers if _ended_before(p, sequel.started_at)]
-    ended = [*launchers, *(rank for rank in snapshot.ranks if rank.has_ended)]
+    ended = [*launchers, *(rank for rank in snapshot.unreplaced_ranks if rank.has_ended)]
     at = max((p.heard_at for p in snapshot.ranks or ended), default=0.0)
     asked_by = next((p.ending.stopped_by for p in ended if p.ending and p.ending.stopped_by), None)
     if asked_by == "on-hang":
@@ -50,7 +50,7 @@ def end_of(snapshot: Snapshot, sequel: Sequel) -> Ended:
     how: Closing = final_state(replace(snapshot, launchers=launchers))
     if how == "finished":  # a wrapper script exits with 0 whatever became of its ranks
         how = final_state(replace(snapshot, launchers=()))
-    if how == "finished" and not launchers and len(ended) < max(len(snapshot.ranks), 1):
+    if how == "finished" and not launchers and len(ended) < max(len(snapshot.unreplaced_ranks), 1):
         how = "lost"
     signals = {_signal(process) for process in ended if outcome(process) == how} - {None}
     return Ended(how, at, asked_by or (signals.pop() if len(signals) == 1 else None))

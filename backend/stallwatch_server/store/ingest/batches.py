@@ -109,6 +109,8 @@ def store_deliveries(
             sender.heard_at = max(sender.heard_at, heard_at) if delivery.replayed else heard_at
             _keep_latest_reports(latest, sender.key, batch, heard_at)
             sender.step = max(sender.step, batch.step)
+            if "facts" in batch.reports:
+                _withdraw_outdated_orders(connection, sender)
             if batch.seq is not None and batch.seq > sender.acked_seq:
                 sender.lost_batches += batch.seq - sender.acked_seq - 1
                 sender.acked_seq, sender.acked_at_s = batch.seq, batch.at_s
@@ -140,6 +142,18 @@ def note_closed(connection: sa.Connection, process_key: int, now: float) -> None
     if connection.scalar(sa.select(sa.exists().where(processes.c.key == process_key))):
         row = {"process_key": process_key, "kind": CLOSED, "at_s": now, "received_at": now}
         _write_reports(connection, [{**row, "body": b""}])
+
+
+def _withdraw_outdated_orders(connection: sa.Connection, sender: _Sender) -> None:
+    """A rank that began after a hang names its launcher, which may end before the next judgement.
+
+    That judgement gives anew the orders that still hold.
+    """
+    hangs = (sender.hang_verdict or {}).get("hangs", ())
+    is_later = any(sender.origin_at > hang.get("found_at", sender.origin_at) for hang in hangs)
+    if is_later and first_rank_of(sender.cohort):
+        own = runs.update().where(runs.c.key == sender.run_key)
+        connection.execute(own.values(hang_verdict=None, verdicts=runs.c.verdicts + 1))
 
 
 def _in_runs_numbering(tables: list[PackedTable], sender: _Sender) -> list[PackedTable]:

@@ -20,6 +20,9 @@ _IS_FAULT = (
     & (findings.c.severity != "info")
     & findings.c.cause.is_distinct_from("throttled")
 )
+_MAY_WORSEN = (findings.c.kind == "hardware") & (findings.c.severity == "warning")
+# What a job knows a fault by. One that turns critical is news to it again.
+_NAME = sa.case((_MAY_WORSEN, findings.c.id + " warning"), else_=findings.c.id)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,9 @@ def last_hang(connection: sa.Connection, attempt_key: int) -> Finding | None:
 
 def count_faults(connection: sa.Connection, run_key: int) -> None:
     """Acknowledgements carry the count, so that a job asks for findings only when it rises."""
-    count = sa.select(sa.func.count()).where(findings.c.run_key == run_key, _IS_FAULT)
+    news = sa.case(((findings.c.kind == "hardware") & ~_MAY_WORSEN, 2), else_=1)
+    count = sa.select(sa.func.coalesce(sa.func.sum(news), 0))
+    count = count.where(findings.c.run_key == run_key, _IS_FAULT)
     own = runs.update().where(runs.c.key == run_key)
     connection.execute(own.values(faults=count.scalar_subquery()))
 
@@ -66,11 +71,12 @@ def _concerns(asker: Asker) -> sa.ColumnElement[bool]:
 
 def unheard_faults(
     connection: sa.Connection, asker: Asker, heard: Collection[str], limit: int
-) -> list[Finding]:
-    query = sa.select(findings.c.key, findings.c.id).where(_concerns(asker))
+) -> dict[str, Finding]:
+    """By the names that belong in ``heard``."""
+    query = sa.select(findings.c.key, _NAME).where(_concerns(asker))
     latest = connection.execute(query.order_by(findings.c.key.desc()).limit(MAX_FAULTS)).all()
-    keys = [key for key, finding_id in reversed(latest) if finding_id not in heard]
-    return [finding_by_key(connection, key) for key in keys[:limit]]
+    unheard = [(key, name) for key, name in reversed(latest) if name not in heard]
+    return {name: finding_by_key(connection, key) for key, name in unheard[:limit]}
 
 
 def is_end_explained(connection: sa.Connection, asker: Asker) -> bool:

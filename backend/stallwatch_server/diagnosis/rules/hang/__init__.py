@@ -31,7 +31,7 @@ def explain(scene: Scene) -> Finding | None:
 
 
 def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
-    if any(rank.was_ended_on_hang for rank in snapshot.ranks) and not snapshot.superseded:
+    if snapshot.is_being_ended and not snapshot.superseded:
         return None  # the ranks are leaving one by one, which is neither a new hang nor a recovery
     whole, worlds = Scene(snapshot, now, thresholds), snapshot.worlds()
     scenes = [Scene(w, now, thresholds, whole.turns) if w.whole else whole for w in worlds]
@@ -43,7 +43,10 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
     found: list[Finding] = []
     held: list[Hold] = []
     for scene in scenes:
-        verdict, name = _judge_world(scene), str(scene.snapshot.first_rank or "")
+        first_rank = scene.snapshot.first_rank
+        verdict, name = _judge_world(scene), str(first_rank or "")
+        if first_rank in snapshot.successors and not snapshot.superseded:
+            verdict = [] if _runs_again(first_rank, snapshot) else None
         if verdict is None:
             held.append(Hold(name))
         found += [dataclasses.replace(f, incident=f.incident + name) for f in verdict or ()]
@@ -54,6 +57,10 @@ def judge(snapshot: Snapshot, now: float, thresholds: Thresholds) -> Verdict:
         whole.waits = [wait for scene in scenes for wait in scene.waits]
         found = [stuck.standstill(whole)]
     return [*found, *(hold for hold in held if all(f.incident != hold.incident for f in found))]
+
+
+def _runs_again(first_rank: int, snapshot: Snapshot) -> bool:
+    return any(rank.status.step for rank in snapshot.successors.get(first_rank, ()))
 
 
 def _may_only_follow(hang: Finding, snapshot: Snapshot) -> bool:
@@ -84,7 +91,10 @@ def has_recovered(finding: Finding, snapshot: Snapshot) -> bool:
     steps = {rank: row["steps"] for row in counts for rank in row["ranks"]}
     stuck = [suspect.rank for suspect in finding.suspects if suspect.rank in steps] or steps
     ranks = [rank for rank in snapshot.ranks if rank.rank in stuck]
-    return bool(ranks) and all(rank.status.step > steps[rank.rank] for rank in ranks)
+    return bool(ranks) and all(
+        rank.status.step > steps[rank.rank] or _runs_again(rank.first_rank, snapshot)
+        for rank in ranks
+    )
 
 
 def _relapse_s(finding: Finding, snapshot: Snapshot) -> float:
