@@ -5,9 +5,16 @@ Every function here is harmless when no monitor is active.
 
 from __future__ import annotations
 
-from stallwatch._monitor import lifecycle as _lifecycle
-from stallwatch._probes.labels import Label as _Label
-from stallwatch._probes.patching import is_being_compiled as _is_being_compiled
+import sys
+
+if sys.platform == "win32":
+    from stallwatch import _windows as _lifecycle
+    from stallwatch._windows import Label as _Label
+    from stallwatch._windows import is_being_compiled as _is_being_compiled
+else:
+    from stallwatch._monitor import lifecycle as _lifecycle
+    from stallwatch._probes.labels import Label as _Label
+    from stallwatch._probes.patching import is_being_compiled as _is_being_compiled
 
 __all__ = ["finish", "init", "log", "phase", "step"]
 __version__ = "0.1.0"

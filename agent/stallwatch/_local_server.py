@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
 import importlib.util
 import json
 import os
@@ -21,57 +20,22 @@ from urllib.parse import urlsplit
 import psutil
 
 from stallwatch._core.addresses import PREFIX, is_loopback
+from stallwatch._data_folder import LocalServerError, data_folder, unwritable
 from stallwatch._guard import note
 from stallwatch._settings import home
 
 START_LIMIT_S = 60
 READY_LIMIT_S = 10
 STOP_LIMIT_S = 20
-_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "weka", "fuse.")
-_LOCAL_DISK = Path("/var/tmp")
+_NOT_INHERITED = ("HOST", "PORT", "DB", "PUBLIC_URL", "AUTH", "TLS_CERT", "TLS_KEY")
 # The server is nobody's child, since `--on-hang` and launchers end all of a job's descendants.
 _ORPHAN = "import os, sys; os.fork() or os.execv(sys.argv[1], sys.argv[1:])"
-
-
-class LocalServerError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
 class Address:
     url: str
     pid: int
-
-
-def is_on_network_disk(path: Path) -> bool:
-    real = path.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
-    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return deepest is not None and deepest.fstype.startswith(_NETWORK_FILE_SYSTEMS)
-
-
-def data_folder() -> Path:
-    """The home folder, or a local stand-in for it: SQLite's WAL is unsafe over a network."""
-    try:
-        return _make_data_folder()
-    except OSError as error:
-        raise _unwritable(home(), error) from None
-
-
-def _unwritable(folder: Path, error: OSError) -> LocalServerError:
-    return LocalServerError(f"cannot write to {folder}: {error.strerror}; set {PREFIX}HOME")
-
-
-def _make_data_folder() -> Path:
-    folder = home()
-    if is_on_network_disk(folder):
-        digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]
-        folder = _LOCAL_DISK / f"stallwatch-{os.getuid()}-{digest}"
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.getuid():
-            raise LocalServerError(f"{folder} belongs to another user; set {PREFIX}HOME")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
 
 
 def _file(suffix: str) -> Path:
@@ -83,7 +47,7 @@ def _locked(suffix: str, flags: int) -> Iterator[None]:
     try:
         descriptor = os.open(_file(suffix), os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
-        raise _unwritable(data_folder(), error) from None
+        raise unwritable(data_folder(), error) from None
     try:
         fcntl.flock(descriptor, flags)
         yield
@@ -161,7 +125,7 @@ def _await_start(address: Address) -> None:
 
 
 def _start() -> Address:
-    job_only = {PREFIX + name for name in ("HOST", "PORT", "DB", "PUBLIC_URL", "AUTH")}
+    job_only = {PREFIX + name for name in _NOT_INHERITED}
     environment = {name: value for name, value in os.environ.items() if name not in job_only}
     environment |= {PREFIX + "HOME": str(home()), PREFIX + "DISABLED": "1"}
     _file("log").touch(0o600)
@@ -187,6 +151,8 @@ def _start() -> Address:
             if death.poll(50) or time.monotonic() > deadline:
                 raise LocalServerError(f"it did not start; see {_file('log')}")
     note(f"started a local server at {address.url}; `stallwatch serve --stop` ends it")
+    if data_folder() != home():
+        note(f"its runs are kept in {data_folder()}, since {home()} is on a network disk")
     return address
 
 

@@ -51,6 +51,7 @@ from stallwatch_server.plain_page import show_error
 from stallwatch_server.services import Services
 from stallwatch_server.settings import Settings
 from stallwatch_server.store import folding
+from stallwatch_server.store.damage import DamageError
 from stallwatch_server.store.database import Database, SlowReadError
 from stallwatch_server.store.purge import Purge
 from stallwatch_server.store.series import retention
@@ -125,6 +126,8 @@ async def _database_is_down(peer: Request | WebSocket, error: Exception) -> Any:
     if isinstance(peer, WebSocket):
         return await peer.close(status.WS_1013_TRY_AGAIN_LATER)
     reason = error if isinstance(error, SlowReadError) else "the database does not answer"
+    if isinstance(error, DamageError):
+        reason = error.reason
     return JSONResponse({"detail": str(reason)}, 503)
 
 

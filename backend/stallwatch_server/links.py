@@ -14,17 +14,18 @@ from stallwatch_server.settings import Settings
 _ROUTES = Path("/proc/net/route")
 
 
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_of(host: str, port: int, scheme: str = "http") -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def public_url(settings: Settings, port: int) -> str:
     if settings.public_url:
         return settings.public_url
+    scheme = "https" if settings.tls_cert else "http"
     with contextlib.suppress(ValueError):  # a name stays as it was given
         if (address := ipaddress.ip_address(settings.host)).is_unspecified:
-            return url_of(_own_host(with_ipv6=address.version == 6), port)
-    return url_of(settings.host, port)
+            return url_of(_own_host(with_ipv6=address.version == 6), port, scheme)
+    return url_of(settings.host, port, scheme)
 
 
 def _own_host(with_ipv6: bool) -> str:

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
+from stallwatch_server import open_files
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.future_bridge import FutureBridge
 from stallwatch_server.lag import Lag
@@ -35,6 +36,7 @@ class Services:
     tasks: list[PeriodicTask] = field(default_factory=list)
     bridge: FutureBridge = field(default_factory=FutureBridge)
     connected_agents: int = 0
+    agent_sockets: int = 0
     connected_pages: int = 0
     open_requests: int = 0
     used_at: float = field(default_factory=time.monotonic)  # by an agent or a browser
@@ -54,6 +56,9 @@ class Services:
         if self.connected_agents + for_agents > (limit := self.settings.max_agents):
             reason = f"the server has its {limit} agents already; see STALLWATCH_MAX_AGENTS"
             raise RefusedError(reason, retry=True)
+        # Further processes on a connection need no file.
+        if not for_agents and self.agent_sockets > open_files.room_for_agents():
+            raise RefusedError(open_files.shortage(), retry=True)
 
     def note_use(self) -> None:
         self.used_at = time.monotonic()

@@ -95,6 +95,8 @@ class Settings(BaseSettings, Thresholds):
     db: str | None = Field(None, repr=False)
     public_url: str | None = None
     auth: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
     slack_webhook: SecretUrl | None = None
     slack_bot_token: SlackToken | None = None
     slack_channel: SlackChannel | None = Field(None, validate_default=True)

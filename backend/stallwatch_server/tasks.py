@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
+from stallwatch_server.store.damage import DamageError
 from stallwatch_server.store.database import reason_of
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,9 @@ class PeriodicTask:
                 self.failing = True
 
     def _report(self, error: Exception) -> None:
-        if isinstance(error, sa.exc.OperationalError):
+        if isinstance(error, DamageError):
+            log.info("the %s waits: %s", self.name, error.reason)  # the writer tells of it, once
+        elif isinstance(error, sa.exc.OperationalError):
             log.error("the %s waits for the database: %s", self.name, reason_of(error))
         else:
             log.exception("the %s failed, and will try again", self.name)

@@ -34,7 +34,9 @@ def test_the_pages_say_that_slack_is_down_or_refuses(tmp_path, cleanup, browser)
         hung(server, cleanup, "theirs", project="secret")
         expect(notice).to_contain_text("2 alerts could not be delivered")
         row = notice.get_by_role("listitem").filter(has_text="<i>ours: Rank 1")
-        expect(row).to_contain_text("To slack: no answer (ConnectError). The server keeps trying.")
+        expect(row).to_contain_text(
+            "To slack: no answer (connection refused). The server keeps trying."
+        )
 
         keys = {"keys": [alert["key"] for alert in undelivered(server)]}
         outsider = server.token("admin", "cy", "speech")

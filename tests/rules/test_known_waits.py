@@ -18,8 +18,8 @@ import pytest
 
 from stallwatch._core.known_waits import WAITS, known_wait, shared_wait
 from stallwatch._core.wire import Frame, Thread
+from stallwatch._mounts import network_mount
 from stallwatch._probes.timeline import timeline
-from stallwatch._watchdog.mounts import network_mount
 from stallwatch._watchdog.stacks import capture_threads
 from support.basics import wait_for
 

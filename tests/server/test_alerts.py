@@ -170,7 +170,7 @@ def test_failures_are_shown_without_their_urls(post, caplog):
     assert (archived.tries, echo.tries) == (1, 1)
     assert sorted(post.failures()) == [
         ("archived", "HTTP 410 channel_is_archived"),
-        ("down", "no answer (ConnectError)"),
+        ("down", "no answer (connection refused)"),
         ("echo", "HTTP 404"),
     ]
     assert not post.failures(["speech"])

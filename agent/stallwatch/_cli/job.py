@@ -12,15 +12,13 @@ import time
 from collections.abc import Mapping, Sequence
 from types import FrameType
 
+from stallwatch._cli.signals import FORWARDED, STOPPING, Forwarder
 from stallwatch._cli.stderr import watch_stderr
 from stallwatch._cli.support import CommandError
 from stallwatch._core.errors.exits import signal_name
 from stallwatch._core.wire import Ending
 from stallwatch._guard import start_thread
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_FORWARDED = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
-_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 # torchrun turns a signal that was sent to it alone into an exception and exit code 1.
 _TORCHRUN_STOPPED = re.compile(r"SignalException: Process \d+ got signal: (\d\d?)\b")
 _LAST_WORDS_CHARS = 2000
@@ -35,20 +33,12 @@ def cannot_start(command: Sequence[str], error: OSError) -> CommandError:
 def exit_like(return_code: int) -> int:
     """Die of the signal that the job died of, so that shells and schedulers see the same end."""
     if return_code < 0:
-        if -return_code in (*_FORWARDED, signal.SIGKILL) and -return_code != signal.SIGQUIT:
+        if -return_code in (*FORWARDED, signal.SIGKILL) and -return_code != signal.SIGQUIT:
             with contextlib.suppress(OSError):
                 signal.signal(-return_code, signal.SIG_DFL)
             os.kill(os.getpid(), -return_code)
         return 128 - return_code  # for signals that would leave a core dump of ours
     return return_code
-
-
-def _is_in_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _ignores(pid: int, number: int) -> bool:
@@ -71,7 +61,8 @@ class Job:
         except OSError as error:
             raise cannot_start(command, error) from None
         self._stderr.start(self._process)
-        for number in _FORWARDED:
+        self._forwarder = Forwarder(self._process)
+        for number in FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._forward)
         start_thread("job", self._await_exit)
@@ -113,8 +104,6 @@ class Job:
             self._ended.set()
 
     def _forward(self, number: int, frame: FrameType | None) -> None:
-        if number in _STOPPING and not (number == signal.SIGHUP and _ignores(self.pid, number)):
+        if number in STOPPING and not (number == signal.SIGHUP and _ignores(self.pid, number)):
             self._stopped_by, self._stopped_at = signal_name(number), time.monotonic()
-        # A terminal sends its keys to the whole foreground group, so the job has this one already.
-        if not (number in _FROM_KEYBOARD and _is_in_foreground()):
-            self._process.send_signal(number)
+        self._forwarder.take(number)

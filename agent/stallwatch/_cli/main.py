@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
+import io
 import os
 import sys
 from collections.abc import Sequence
 
 from stallwatch import __version__
-from stallwatch._cli.support import CommandError
 
 # Each module has add_arguments(parser) and main(arguments) -> exit code.
 COMMANDS = {
@@ -32,6 +32,14 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if sys.platform == "win32":
+        from stallwatch._windows import run_command
+
+        return run_command(words)
+    from stallwatch._cli.support import CommandError  # not on Windows, which lacks its imports
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names and source lines may hold any character
+        sys.stdout.reconfigure(errors="replace")
     parser = argparse.ArgumentParser(
         prog="stallwatch", description="A live monitor for multi-GPU PyTorch training."
     )

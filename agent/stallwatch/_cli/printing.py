@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import textwrap
 
 from stallwatch._core.findings import Finding
@@ -34,5 +33,4 @@ def as_text(finding: Finding) -> str:
 
 def show(text: str) -> None:
     """A log's own control characters must not reach the terminal."""
-    text = "".join(char for char in text if char == "\n" or char.isprintable())
-    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    print("".join(char for char in text if char == "\n" or char.isprintable()))

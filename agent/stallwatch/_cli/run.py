@@ -14,10 +14,11 @@ import psutil
 
 from stallwatch import _local_server as local_server
 from stallwatch._cli.job import Job, cannot_start, exit_like
+from stallwatch._cli.reach import Reach
 from stallwatch._cli.support import CommandError, flag_type
 from stallwatch._core import wire
 from stallwatch._guard import guarded, note, start_thread
-from stallwatch._monitor import identity
+from stallwatch._monitor import handover, identity
 from stallwatch._monitor.switches import BOOT_FOLDER, UNDER_RUN, is_disabled
 from stallwatch._monitor.verdicts import HANG_EXIT_CODE, Verdicts, end_processes, ended_on_hang
 from stallwatch._settings import PARSERS, Settings
@@ -58,9 +59,12 @@ def main(arguments: argparse.Namespace) -> int:
     settings = Settings.read({field: getattr(arguments, field) for field in _FLAGS})
     if settings.run_id is None:
         os.environ[identity.GENERATED_RUN_ID] = "1"
+    local = None if settings.server else local_server.find_or_start()
+    if local is not None:
+        os.environ[handover.LOCAL_SERVER] = f"{local} {local_server.public_url(local)}"
     settings = dataclasses.replace(
         settings,
-        server=settings.server or local_server.find_or_start(),
+        server=settings.server or local,
         name=settings.name or identity.name_of(command),
         run_id=settings.run_id or identity.scheduler_run_id(command) or identity.new_id(),
     )
@@ -68,8 +72,9 @@ def main(arguments: argparse.Namespace) -> int:
     os.environ[identity.LAUNCHED_AT] = str(round(1000 * time.time()))
     if settings.on_fault:  # tells this node's witnesses to leave the command to us
         fault_runners.take(process_id)
+    reach = Reach(process_id, has_server=settings.server is not None)
     job = Job(command, _job_environment(settings, process_id))
-    killed = guarded(_follow)(job, settings, process_id)
+    killed = guarded(_follow)(job, reach, settings, process_id)
     job.wait(None)  # whatever went wrong with following it
     return exit_like(HANG_EXIT_CODE if killed else job.return_code)
 
@@ -79,10 +84,11 @@ def _job_environment(settings: Settings, process_id: str) -> dict[str, str]:
     # torchrun would keep one store, from which restarted ranks may read dead peers' addresses.
     defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if settings.on_hang == "restart" else {}
     own = {**settings.as_variables(), "PYTHONPATH": path, UNDER_RUN: process_id}
-    return {**defaults, **os.environ, **own}
+    environment = {**defaults, **os.environ, **own, handover.LAUNCHED_ON: os.uname().nodename}
+    return environment | handover.for_open_mpi(environment)
 
 
-def _follow(job: Job, settings: Settings, process_id: str) -> bool:
+def _follow(job: Job, reach: Reach, settings: Settings, process_id: str) -> bool:
     """Reports on the job until it ends. True if it was ended for a hang."""
     if settings.server:
         note(f"watch this run at {local_server.public_url(settings.server)}/runs/{settings.run_id}")
@@ -111,6 +117,7 @@ def _follow(job: Job, settings: Settings, process_id: str) -> bool:
         if command is not None:
             command.take(ack.faults, ack.hang.finding_id if ack.hang else None)
         verdicts.take(ack)
+        reach.take(ack)
 
     verdicts = Verdicts(settings, order_kill if settings.on_hang == "kill" else None, prints=True)
     link = Link(settings, hello, take)
@@ -125,7 +132,9 @@ def _follow(job: Job, settings: Settings, process_id: str) -> bool:
                 parent = psutil.Process(job.pid)
                 end_processes([parent, *parent.children(recursive=True)])
         else:
-            link.send(wire.Batch(time.monotonic() - origin))
+            age_s = time.monotonic() - origin
+            facts = guarded(reach.look)(job.pid, age_s)
+            link.send(wire.Batch(age_s, facts=facts, seeks_ranks=not reach.has_ranks))
     if settings.on_hang == "restart" and ending.stopped_by is None and link.connected:
         link.send(wire.Batch(time.monotonic() - origin))  # the ranks may have heard before us
         link.flush(EXIT_LIMIT_S)
@@ -133,8 +142,10 @@ def _follow(job: Job, settings: Settings, process_id: str) -> bool:
             note(f"nothing in the job restarted its hung ranks; exiting with {HANG_EXIT_CODE}")
     if killed:
         ending.exit_code, ending.signal, ending.stopped_by = HANG_EXIT_CODE, None, "on-hang"
-    link.send(wire.Batch(time.monotonic() - origin, ending=ending))
+    link.send(wire.Batch(time.monotonic() - origin, ending=ending, seeks_ranks=not reach.has_ranks))
     link.close(EXIT_LIMIT_S if link.keeps_up else SHORT_EXIT_S)
+    if job.return_code == 0 and ending.stopped_by is None:
+        reach.conclude()
     if command is not None:
         has_failed = job.return_code != 0 and ending.stopped_by in (None, "SIGHUP")
         job.outwait(start_thread("on-fault", lambda: command.see_out(has_failed and not killed)))

@@ -19,7 +19,10 @@ _STDERR = 2
 _READ_BYTES = 2**16
 _MAX_BUFFERED_BYTES = 2**20  # by a pipe or a terminal; what comes after it is a grandchild's
 # Waits for us to end, however we do, and then relays for whoever still writes.
-_BACKUP_RELAY = ("/bin/sh", "-c", "read -r _ <&2; exec cat 2>/dev/null")
+# Slurm signals every process of a step, whatever its session.
+_BACKUP_RELAY = (
+    "/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1 USR2; read -r _ <&2; exec cat 2>/dev/null"
+)  # fmt: skip
 
 
 class Stderr:

@@ -6,10 +6,11 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
+from stallwatch import _data_folder as data_folder
 from stallwatch import _local_server as local_server
 from stallwatch._settings import Settings as JobSettings
 
-__all__ = ["CommandError", "JobSettings", "flag_type", "local_server"]
+__all__ = ["CommandError", "JobSettings", "data_folder", "flag_type", "local_server"]
 
 T = TypeVar("T")
 

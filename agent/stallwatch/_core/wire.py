@@ -195,6 +195,13 @@ class NonFinite(_Message):
     number: Count = 1  # among this process's spells
 
 
+class Unreached(_Message):
+    """Why no rank of a launcher's job reports."""
+
+    reason: Word  # see unreached.py
+    program: Name = ""
+
+
 class Facts(_Message):
     """What rarely changes about a process."""
 
@@ -222,6 +229,7 @@ class Facts(_Message):
         None  # the requests that it answers; None if it predates them
     )
     resumed_from_step: Count | None = None  # the count in the state that it restored
+    unreached: Unreached | None = None  # from a launcher
 
 
 class Progress(_Message):
@@ -506,6 +514,7 @@ class Batch(_Message, tag="batch"):
     output: Annotated[list[OutputLine], Meta(max_length=MAX_OUTPUT_LINES)] = []
     # Progress bars and unended lines. From a witness, also the lines that its rank could not send.
     unsettled: Annotated[list[OutputLine], Meta(max_length=MAX_UNSETTLED_LINES)] | None = None
+    seeks_ranks: bool = False  # from a launcher that knows of none so far
 
 
 REPORTS = (
@@ -566,6 +575,7 @@ class Ack(_Message, tag="ack"):
     requests: list[Request] = []
     process_id: Id | None = None  # as in the batch
     faults: Count = 0  # rises with each that the run has, and when one turns critical
+    has_ranks: bool | None = None  # for a launcher that seeks them: any heard since it began
 
 
 TOKEN_REVOKED = "the token was revoked"  # the reason of a refusal, and of the close after it

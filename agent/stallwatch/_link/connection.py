@@ -5,27 +5,33 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
-import socket
-import ssl
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import msgspec
+from websockets import exceptions
 from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.http11 import Response
 from websockets.sync.client import ClientConnection, connect
 
-from stallwatch._core.addresses import PREFIX, is_loopback
-from stallwatch._core.wire import INGEST_PATH, TOKEN_REVOKED, Refusal, decode_from_server
+from stallwatch._core.addresses import PREFIX
+from stallwatch._core.connecting import Way, way_to
+from stallwatch._core.wire import (
+    INGEST_PATH,
+    MAX_NAME_CHARS,
+    TOKEN_REVOKED,
+    Refusal,
+    decode_from_server,
+)
 from stallwatch._settings import Settings
 
 T = TypeVar("T")
 
 CONNECT_LIMIT_S = 10
 _FOREIGN = "its answer is not that of a Stallwatch server"
-# Before version 13, websockets had another name for it.
-_TLS_OPTION = "ssl_context" if "ssl_context" in inspect.signature(connect).parameters else "ssl"
+_KNOWN_OPTIONS = inspect.signature(connect).parameters  # they differ between its versions
+_TLS_OPTION = "ssl_context" if "ssl_context" in _KNOWN_OPTIONS else "ssl"
 
 # Outside the logging tree, so that the job's own handlers never see the library's chatter.
 _SILENT = logging.Logger("stallwatch.link", logging.CRITICAL + 1)
@@ -68,23 +74,23 @@ def receive(connection: ClientConnection, expected: type[T], limit_s: float) -> 
 
 
 @contextlib.contextmanager
-def open_connection(server: str, settings: Settings) -> Iterator[ClientConnection]:
+def open_connection(
+    server: str, settings: Settings, path: str = INGEST_PATH, **options: Any
+) -> Iterator[ClientConnection]:
     """What a user can mend comes as an OSError that says how."""
-    parts = urlsplit(server)
-    options: dict[str, Any] = {"additional_headers": settings.auth_headers()}
-    if parts.scheme == "https":
+    way = way_to(server, "python_socks", is_websocket=True)
+    options["additional_headers"] = settings.auth_headers()
+    if server.startswith("https"):
         options[_TLS_OPTION] = settings.tls_context()
+    if "proxy" in _KNOWN_OPTIONS:
+        options["proxy"] = way.proxy
+    elif way.proxy is not None:
+        way = Way(None, way.proxy_name, "needs websockets 15 or newer")
     with contextlib.ExitStack() as stack:
-        if parts.hostname and is_loopback(parts.hostname):
-            # Given a socket, the library ignores proxy variables, which it obeys even for loopback.
-            port = parts.port or (443 if parts.scheme == "https" else 80)
-            direct = socket.create_connection((parts.hostname, port), CONNECT_LIMIT_S)
-            direct.settimeout(None)
-            options["sock"] = stack.enter_context(direct)
         try:
             connection = stack.enter_context(
                 connect(
-                    "ws" + server.removeprefix("http") + INGEST_PATH,
+                    "ws" + server.removeprefix("http") + path,
                     compression=None,
                     open_timeout=CONNECT_LIMIT_S,
                     close_timeout=1,
@@ -93,24 +99,30 @@ def open_connection(server: str, settings: Settings) -> Iterator[ClientConnectio
                 )
             )
         except InvalidStatus as error:
-            raise _explain(error.response.status_code, settings) from None
-        except ssl.SSLCertVerificationError as error:
-            raise OSError(
-                f"its certificate is not trusted: {error.verify_message}; see {PREFIX}CA_FILE"
-            ) from None
-        except FAILURES:
-            raise
-        except Exception as error:  # such as the library's assertion, if the answer comes first
-            raise OSError(_FOREIGN) from error
+            raise _explain_status(error.response, settings) from None
+        except Exception as error:
+            raise OSError(_explain_failure(error, way, server)) from None
         yield connection
 
 
-def _explain(status: int, settings: Settings) -> OSError:
-    refused = f"it refused the token in {PREFIX}TOKEN, which"
+def _explain_failure(error: Exception, way: Way, server: str) -> str:
+    if isinstance(error, getattr(exceptions, "ProxyError", ())):
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        return way.explain_proxy_status(status)
+    if isinstance(error, OSError) and (reason := way.explain(error)):
+        return reason
+    # Such as the library's assertion, if the answer comes first.
+    return _FOREIGN + ("; if it serves TLS, use https://" if server.startswith("http:") else "")
+
+
+def _explain_status(response: Response, settings: Settings) -> OSError:
+    refused, status = f"it refused the token in {PREFIX}TOKEN, which", response.status_code
     if status == HTTPStatus.UNAUTHORIZED:
         if settings.token:
             return TokenError(f"{refused} is unknown or revoked")
         return TokenError(f"it needs a token; set {PREFIX}TOKEN")
     if status == HTTPStatus.FORBIDDEN and settings.token:
         return TokenError(f"{refused} needs the role ingest")
-    return OSError(f"it answered with HTTP {status}")
+    why = response.reason_phrase[:MAX_NAME_CHARS]
+    is_telling = status == HTTPStatus.SERVICE_UNAVAILABLE and why.isprintable()
+    return OSError(f"it answered with HTTP {status}" + (f": {why}" if is_telling else ""))

@@ -108,17 +108,23 @@ def _is_slurm_task() -> bool:
 def scheduler_run_id(command: Sequence[str]) -> str | None:
     """The same on all nodes of a scheduler's job and after its requeue, and for no other job."""
     variables = os.environ
-    if "SLURM_JOB_ID" in variables and "SLURM_PROCID" in variables:
+    is_mpi = "OMPI_COMM_WORLD_RANK" in variables and "PMIX_NAMESPACE" in variables
+    # Under Slurm, mpirun's own node is outside the step that it starts on the others.
+    sizes = {variables.get(f"OMPI_COMM_WORLD_{name}") for name in ("SIZE", "LOCAL_SIZE")}
+    job: list[object]
+    if "SLURM_JOB_ID" in variables and "SLURM_PROCID" in variables and len(sizes) == 1:
         if "SLURM_PTY_PORT" in variables:
             return None
         names = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
-        job: list[object] = [*map(variables.get, names), _chosen_words(command)]
+        job = [*map(variables.get, names), _chosen_words(command)]
         tasks = variables.get("SLURM_STEP_NUM_TASKS") or variables.get("SLURM_NTASKS", "1")
         # The tasks of one step have to agree, and their variables differ.
         if tasks == "1" or not _is_slurm_task():
             job += [os.path.realpath("/proc/self/cwd"), _chosen_variables()]
-    elif "OMPI_COMM_WORLD_RANK" in variables and "PMIX_NAMESPACE" in variables:
-        job = [variables["PMIX_NAMESPACE"], variables.get("PMIX_SERVER_TMPDIR"), list(command)]
+    elif is_mpi:
+        # Open MPI 4 has only 16 bits for the namespace, but also draws a key for each job.
+        key = variables.get("OMPI_MCA_orte_precondition_transports")
+        job = [variables["PMIX_NAMESPACE"], key, list(command)]
     else:
         return None
     return _first_free_id(job)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from stallwatch._guard import guarded
 from stallwatch._imports import when_imported
-from stallwatch._monitor import exits
+from stallwatch._monitor import exits, handover, roll_call
 from stallwatch._monitor.switches import UNDER_RUN, is_disabled, keeps_output
 from stallwatch._output.tap import tap
 from stallwatch._probes.cuda_graphs import now_or_at_each_replay
@@ -53,6 +53,8 @@ def arm() -> None:
     if _armed or is_disabled():
         return
     _armed = True
+    handover.unpack()
+    roll_call.answer(roll_call.ARMED)
     os.register_at_fork(after_in_child=_forget_parent)
     atexit.register(finish, process_exits=True)
     handlers.notice_the_user()
@@ -65,6 +67,8 @@ def arm() -> None:
         "multiprocessing", lambda _: exits.follow_child_process(_report_crash, _finish_child)
     )
     when_imported("torch", _on_torch)
+    if UNDER_RUN in os.environ:
+        when_imported("deepspeed.launcher.multinode_runner", handover.follow_deepspeed)
     ray_driver.install(_become_ray_driver, arm_ray_worker, workers_inherit=UNDER_RUN in os.environ)
     ray_training.install(_begin_ray_training, _report_crash, finish)
 
@@ -137,6 +141,7 @@ def wake(joining: Joining | None = None) -> Monitor | None:
         from stallwatch._monitor.monitor import Monitor
 
         os.environ[_PARENT_WORKER] = str(os.getpid())
+        roll_call.answer(roll_call.REPORTS)
         monitor = Monitor(_overrides, joining or Joining(), _launches)
         if (children := sys.modules.get("multiprocessing.util")) and _runs_as_child():
             children.Finalize(

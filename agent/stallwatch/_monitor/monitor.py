@@ -23,7 +23,7 @@ from stallwatch._guard import guarded, note, start_thread
 from stallwatch._link.link import EXIT_LIMIT_S, Link
 from stallwatch._memory.lines import with_sources
 from stallwatch._memory.watch import MemoryWatch
-from stallwatch._monitor import identity, on_fault, verdicts
+from stallwatch._monitor import handover, identity, on_fault, verdicts
 from stallwatch._monitor.exits import uncaught_error
 from stallwatch._monitor.habits import habits
 from stallwatch._monitor.joining import Joining
@@ -45,6 +45,7 @@ from stallwatch._ray import worker as ray_worker
 from stallwatch._rows import Rows
 from stallwatch._settings import Settings
 from stallwatch._telemetry.affinity import LoaderAffinity
+from stallwatch._telemetry.claims import node_speakers
 from stallwatch._telemetry.telemetry import Telemetry
 from stallwatch._watchdog.groups import grown_layout
 from stallwatch._watchdog.stacks import describe_error
@@ -66,6 +67,8 @@ class Monitor:
         standalone = self._launcher_id is None
         if standalone and settings.server is None:
             settings = dataclasses.replace(settings, server=local_server.find_or_start())
+        speaks = handover.is_on_another_node() and node_speakers.take(str(self._launcher_id))
+        settings = dataclasses.replace(settings, server=handover.server_from_here(settings, speaks))
         self._settings, self._launches = settings, launches
         self._is_ray_worker = ray_worker.is_worker()
         self._chosen_role = settings.role or ray_worker.role()
@@ -109,8 +112,8 @@ class Monitor:
         device_clock.reset()
         timeline.start()
         gc.callbacks.append(stopwatch)
-        # `stallwatch run` cannot tell whether Ray's other nodes reach the server.
-        warn = ray_worker.is_first_to_say if self._is_ray_worker else prints
+        # `stallwatch run` cannot tell whether other nodes reach the server.
+        warn = ray_worker.is_first_to_say if self._is_ray_worker else prints or speaks
         self._link = Link(settings, self._hello, self._take_ack, warn=warn)
         self._telemetry = Telemetry(self._rows, self._identity.run_id, self._origin)
         self._follow_steps()

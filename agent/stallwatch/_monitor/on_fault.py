@@ -67,7 +67,8 @@ def await_command(finding_id: str) -> None:
 
 def _environment() -> dict[str, str]:
     """The command is no part of the job, and a job that it submits is monitored like any other."""
-    own = {name: value for name, value in os.environ.items() if not name.startswith(f"_{PREFIX}")}
+    ours = (f"_{PREFIX}", f"OMPI_{PREFIX}")
+    own = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     if GENERATED_RUN_ID in os.environ:
         own.pop(f"{PREFIX}RUN_ID", None)
     if BOOT_FOLDER in (path := own.get("PYTHONPATH", "").split(os.pathsep)):

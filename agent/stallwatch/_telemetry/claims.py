@@ -70,6 +70,7 @@ class Claims:
 
 
 fault_runners = Claims("on-fault")  # each `stallwatch run` that has such a command holds its id
+node_speakers = Claims("warnings")  # on a node without that command, one of its ranks does
 
 
 def worker_mark(pid: int) -> str:

@@ -68,7 +68,8 @@ class Witness:
                 self._report_end()
                 return
             self._take_dump()
-            if self._warnings in ready and os.read(self._warnings, 64) and self._load_reporter():
+            signals = os.read(self._warnings, 64) if self._warnings in ready else b""
+            if signal.SIGTSTP in signals and self._load_reporter():
                 self._reporter.suspension(self._known)
             if not ready:
                 self._dump_if_starved(overslept=time.monotonic() - asleep_at > 1.5 * TICK_S)
@@ -151,6 +152,9 @@ class Witness:
 
 
 if __name__ == "__main__":
+    # Slurm signals every process of a step. A rank may handle these and go on, and so must we.
+    for meant_for_the_rank in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT):
+        signal.signal(meant_for_the_rank, lambda *_: None)  # SIG_IGN would pass to our children
     # Forked once more, so that a job which waits for its children does not find this one.
     if os.fork() == 0:
         Witness(*map(int, sys.argv[1:])).watch()

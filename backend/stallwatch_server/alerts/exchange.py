@@ -6,7 +6,9 @@ The limits of httpx are on each read, so a reply that trickles would never reach
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
+import os
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
@@ -14,7 +16,9 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from stallwatch._core.addresses import is_loopback
+from stallwatch._core.addresses import PREFIX
+from stallwatch._core.connecting import SettingError, Way
+from stallwatch_server.http_clients import explain_failure, explain_proxys_answer, http_way_to
 
 CONNECT_S = 5.0
 LIMIT_S = 30.0
@@ -34,7 +38,7 @@ class Exchange:
     status: int | None = None
     headers: httpx.Headers = field(default_factory=httpx.Headers)
     body: bytes = b""
-    fault: str | None = None  # an exception's type, since its message may quote the secret URL
+    fault: str | None = None  # what was in the way; never holds a secret
     is_cut_short: bool = False  # by this side
 
 
@@ -58,18 +62,30 @@ def post(
                 patience.on_slow()
         talking.result()
 
-    asyncio.run(watch())
+    try:
+        asyncio.run(watch())
+    except OSError as error:  # an event loop needs files too
+        exchange.fault = explain_failure(error, Way())
     return exchange
 
 
 def warm_up() -> None:
     """Loads certificates and modules, which would otherwise delay the first alert."""
-    httpx.AsyncClient(verify=_certificates(), trust_env=False)
+    with contextlib.suppress(OSError):  # each alert then says why
+        httpx.AsyncClient(verify=_certificates(), trust_env=False)
 
 
 @functools.cache
 def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
+    """The system's authorities, and httpx's too, since a small image may have none."""
+    context = httpx.create_ssl_context()
+    context.load_default_certs()
+    if own := os.environ.get(f"{PREFIX}CA_FILE"):
+        try:
+            context.load_verify_locations(own)
+        except OSError as error:
+            raise SettingError(f"cannot read {PREFIX}CA_FILE: {error.strerror}") from None
+    return context
 
 
 async def _talk(
@@ -80,13 +96,19 @@ async def _talk(
         exchange.has_left = True
 
     headers = {**headers, "Content-Length": str(len(body))}
+    way = Way()
     try:
+        way = http_way_to(url)
         client = httpx.AsyncClient(
             timeout=httpx.Timeout(None, connect=CONNECT_S),
             verify=_certificates(),
-            trust_env=not is_loopback(httpx.URL(url).host),
+            proxy=way.proxy,
+            trust_env=False,
         )
         async with client, client.stream("POST", url, content=content(), headers=headers) as reply:
+            if obstacle := explain_proxys_answer(reply, way):
+                exchange.fault = obstacle
+                return
             exchange.status, exchange.headers = reply.status_code, reply.headers
             if needs_body or not reply.is_success:
                 async for part in reply.aiter_bytes():
@@ -94,4 +116,4 @@ async def _talk(
                     if len(exchange.body) > _MAX_BODY_BYTES:
                         break
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-        exchange.fault = type(error).__name__
+        exchange.fault = explain_failure(error, way)

@@ -18,6 +18,7 @@ class Health(BaseModel):
     failing_rules: list[str]
     lag_s: float
     version: str
+    damage: str | None
 
 
 @router.get("/healthz", responses={503: {"model": Health}})
@@ -32,4 +33,7 @@ async def health(request: Request, response: Response) -> Health:
     if server.writer.is_failing or clock.now() - server.presence.checked_in_at > UNHEALTHY_AFTER_S:
         response.status_code, status = 503, "the database takes no writes"
     lag_s = round(server.lag.seconds(clock.now()), 1)
-    return Health(status=status, failing_rules=failing, lag_s=lag_s, version=__version__)
+    damage = server.writer.damage if server.writer.is_failing else None
+    return Health(
+        status=status, failing_rules=failing, lag_s=lag_s, version=__version__, damage=damage
+    )

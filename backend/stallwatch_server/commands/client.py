@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import inspect
 import json
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx
-from websockets.exceptions import WebSocketException
-from websockets.sync.client import connect
 
 from stallwatch._cli.support import CommandError, JobSettings, flag_type, local_server
 from stallwatch._core import wire
-from stallwatch._core.addresses import is_loopback, parse_server
+from stallwatch._core.addresses import parse_server
+from stallwatch._link.connection import FAILURES, open_connection
+from stallwatch_server.http_clients import explain_failure, explain_proxys_answer, http_way_to
 
 Json = dict[str, Any]
 
@@ -46,26 +44,20 @@ class Client:
         self.is_named = server is not None
         try:
             trust, headers = settings.tls_context(), settings.auth_headers()
+            self._way = http_way_to(url)
         except OSError as error:
             raise CommandError(str(error)) from None
-        is_local = is_loopback(urlsplit(url).hostname or "")
+        self._settings = settings
         self._http = httpx.Client(
-            headers=headers, verify=trust, trust_env=not is_local, timeout=_LIMIT_S
+            headers=headers, verify=trust, proxy=self._way.proxy, trust_env=False, timeout=_LIMIT_S
         )
-        known = inspect.signature(connect).parameters  # they differ between its versions
-        self._socket_options: dict[str, Any] = {"additional_headers": headers, "max_size": None}
-        if url.startswith("https"):
-            self._socket_options["ssl_context" if "ssl_context" in known else "ssl"] = trust
-        if is_local and "proxy" in known:
-            self._socket_options["proxy"] = None
 
     def first_push(self, path: str) -> dict[str, Any]:
         """What a dashboard page would be sent on opening; empty if the server will not say."""
-        address = "ws" + self.url.removeprefix("http") + path
         try:
-            with connect(address, close_timeout=1, **self._socket_options) as connection:
+            with open_connection(self.url, self._settings, path, max_size=None) as connection:
                 return dict(json.loads(connection.recv(_LIMIT_S)))
-        except (OSError, WebSocketException, ValueError):
+        except (*FAILURES, ValueError):
             return {}
 
     def get(self, path: str, **params: str | int) -> Any:
@@ -87,6 +79,8 @@ class Client:
 
     def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
         reply = self._http.request(method, self.url + path, **options)
+        if obstacle := explain_proxys_answer(reply, self._way):
+            raise CommandError(f"cannot read from {self.url}: {obstacle}")
         if reply.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             whose = "a viewer's" if method == "GET" else "an admin's"
             raise CommandError(f"{self.url} needs {whose} token in STALLWATCH_TOKEN")
@@ -96,6 +90,9 @@ class Client:
     def _explaining_failure(self) -> Iterator[None]:
         try:
             yield
+        except httpx.TransportError as error:
+            obstacle = explain_failure(error, self._way)
+            raise CommandError(f"cannot read from {self.url}: {obstacle}") from None
         except (httpx.HTTPError, ValueError) as error:
             raise CommandError(
                 f"cannot read from {self.url}: {(str(error) or repr(error)).splitlines()[0]}"

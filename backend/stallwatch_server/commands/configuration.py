@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 
 import pydantic
 from pydantic_settings import SettingsError
 
-from stallwatch._cli.support import CommandError, local_server
+from stallwatch._cli.support import CommandError, data_folder
 from stallwatch._core.addresses import PREFIX
 from stallwatch_server.settings import Settings
 from stallwatch_server.store.database import Database, DatabaseError
@@ -32,9 +33,21 @@ def read_settings(flags: dict[str, object]) -> Settings:
         raise CommandError(f"{', '.join([source, *inside])}: {problem}", 2) from None
 
 
-def open_database(settings: Settings) -> Database:
+def database_url(settings: Settings, may_move: bool = False) -> str:
+    """``may_move``: to a disk that is local, and may be wiped. No person has chosen this server."""
+    if settings.db is None:
+        try:
+            return f"sqlite:///{data_folder.database_file(may_move)}"
+        except data_folder.LocalServerError as error:
+            raise CommandError(str(error)) from None
+    if settings.db.startswith("sqlite:///"):
+        data_folder.warn_if_remote(Path(settings.db.removeprefix("sqlite:///")))
+    return settings.db
+
+
+def open_database(url: str) -> Database:
     os.umask(0o077)  # runs hold command lines and source code
     try:
-        return Database(settings.db or f"sqlite:///{local_server.data_folder() / 'stallwatch.db'}")
-    except (DatabaseError, local_server.LocalServerError) as error:
+        return Database(url)
+    except DatabaseError as error:
         raise CommandError(str(error)) from None

@@ -6,20 +6,25 @@ import argparse
 import contextlib
 import gc
 import logging
-import resource
 import socket
+import ssl
 import sys
 import time
 
 import uvicorn
 
-from stallwatch._cli.support import CommandError, local_server
+from stallwatch._cli.support import CommandError, data_folder, local_server
 from stallwatch._core.addresses import is_loopback
 from stallwatch._core.wire import MAX_MESSAGE_BYTES
 from stallwatch._spool import pickup
-from stallwatch_server import links
+from stallwatch_server import links, open_files
 from stallwatch_server.app import create_app
-from stallwatch_server.commands.configuration import DB_HELP, open_database, read_settings
+from stallwatch_server.commands.configuration import (
+    DB_HELP,
+    database_url,
+    open_database,
+    read_settings,
+)
 from stallwatch_server.settings import DEFAULT_PORT, Settings
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.team import tokens
@@ -30,6 +35,8 @@ _FLAGS = {
     "port": f"the port (default: {DEFAULT_PORT}; 0 picks a free one)",
     "db": DB_HELP,
     "public_url": "where people reach this server, for links in alerts; turns sign-in on",
+    "tls_cert": "a PEM file with the server's certificate and its chain; turns HTTPS on",
+    "tls_key": "a PEM file with its key (default: the certificate's file)",
 }
 
 
@@ -54,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             given = {field: getattr(arguments, field) for field in (*_FLAGS, "auth")}
             _serve(read_settings(given), arguments.background)
-    except (local_server.LocalServerError, OSError) as error:
+    except (data_folder.LocalServerError, OSError) as error:
         raise CommandError(str(error)) from None
     return 0
 
@@ -73,11 +80,28 @@ def _listen(host: str, port: int, or_any_port: bool) -> socket.socket:
         ) from None
 
 
-def _allow_many_sockets() -> None:
-    """Each rank holds one, and the usual soft limit is 1,024."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+def _check_certificate(settings: Settings) -> None:
+    """uvicorn would end in a traceback, or ask for the key's password."""
+    if settings.tls_cert is None:
+        if settings.tls_key is not None:
+            raise CommandError("--tls-key needs --tls-cert", 2)
+        return
+    for path in filter(None, (settings.tls_cert, settings.tls_key)):
+        try:
+            open(path, "rb").close()
+        except OSError as error:
+            raise CommandError(f"cannot read {path}: {error.strerror}", 2) from None
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except ssl.SSLError as error:
+        if error.reason == "KEY_VALUES_MISMATCH":
+            raise CommandError("--tls-key is not the key of the first certificate", 2) from None
+        raise CommandError(
+            "--tls-cert and --tls-key must be a certificate and its key in PEM format, "
+            "without a password",
+            2,
+        ) from None
 
 
 def collect_garbage_rarely() -> None:
@@ -88,19 +112,26 @@ def collect_garbage_rarely() -> None:
 
 def _serve(settings: Settings, background: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    _allow_many_sockets()
+    open_files.raise_limit()
+    _check_certificate(settings)
+    db = database_url(settings, may_move=background)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port, background))
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url, public_url = links.url_of(host, port), links.public_url(settings, port)
+        if settings.tls_cert is not None:
+            url = public_url  # the name on the certificate
         if settings.db is None:
             stack.enter_context(local_server.serving(url, public_url))
-        database = open_database(settings)
-        app = create_app(settings, database, public_url, url)
+        database = open_database(db)
+        app = create_app(settings, database, public_url, links.url_of(host, port))
         server = uvicorn.Server(
             uvicorn.Config(
                 app,
+                http=open_files.protocol_within_limit,  # type: ignore[arg-type]
+                ssl_certfile=settings.tls_cert,
+                ssl_keyfile=settings.tls_key,
                 log_config=None,
                 access_log=False,
                 ws_max_size=MAX_MESSAGE_BYTES,

@@ -13,7 +13,12 @@ from rich.table import Table
 
 from stallwatch._cli.support import CommandError, flag_type
 from stallwatch._core.wire import MAX_NAME_CHARS
-from stallwatch_server.commands.configuration import DB_HELP, open_database, read_settings
+from stallwatch_server.commands.configuration import (
+    DB_HELP,
+    database_url,
+    open_database,
+    read_settings,
+)
 from stallwatch_server.store.database import Database, reason_of
 from stallwatch_server.store.team import tokens
 
@@ -53,7 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    with contextlib.closing(open_database(read_settings({"db": arguments.db}))) as database:
+    url = database_url(read_settings({"db": arguments.db}))
+    with contextlib.closing(open_database(url)) as database:
         try:
             arguments.action(database, arguments)
         except sa.exc.SQLAlchemyError as error:

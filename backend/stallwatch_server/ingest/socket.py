@@ -16,6 +16,7 @@ from stallwatch_server.ingest.live import LiveConnection
 from stallwatch_server.ingest.messages import Inbox, refusal_for, send
 from stallwatch_server.ingest.replay import take_replay
 from stallwatch_server.services import Server, Services
+from stallwatch_server.store.damage import DamageError
 from stallwatch_server.store.database import RefusedError
 from stallwatch_server.store.team.tokens import Token
 
@@ -29,18 +30,22 @@ HELLO_LIMIT_S = 30
 async def ingest(socket: WebSocket, server: Server, token: Viewer) -> None:
     await socket.accept()
     server.connected_agents += 1
+    server.agent_sockets += 1
     try:
         await _exchange(socket, server, token)
     except WebSocketDisconnect:
         return
     except RefusedError as error:
         await _refuse(socket, await refusal_for(server, error))
+    except DamageError as error:
+        await _refuse(socket, wire.Refusal(f"{error.reason}; see the server's log", retry=True))
     except Exception as error:
         if not isinstance(error, sa.exc.OperationalError):  # the writer reports an outage, once
             log.exception("could not store an agent's message")
         await _refuse(socket, wire.Refusal("the server cannot store data now", retry=True))
     finally:
         server.connected_agents -= 1
+        server.agent_sockets -= 1
 
 
 async def _exchange(socket: WebSocket, server: Services, token: Token) -> None:

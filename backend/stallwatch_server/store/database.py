@@ -16,11 +16,12 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
 
+from stallwatch_server.store import damage, sqlite_setup
+
 READ_LIMIT_S = 20.0
 
 _CHECK_EVERY_OPERATIONS = 100_000  # of SQLite's own: about a millisecond
 _MIGRATIONS = Path(__file__).parent / "migrations"
-_SQLITE_PRAGMAS = ("busy_timeout=30000", "synchronous=FULL", "foreign_keys=ON")
 _WRITE_LOCK = int.from_bytes(b"stallwat", "big")  # any number that no other program uses
 # PostgreSQL ends the session of a server that froze or was cut off while it held the lock.
 _LOCK = (
@@ -52,8 +53,9 @@ class Database:
         # A pool of its own, so that many slow charts cannot hold up ingest.
         self._write_engine = _create_engine(url, kept=1, at_most=2)
         self.has_parallel_writers = self.engine.dialect.name == "postgresql"
+        self._file: damage.FileWatch | None = None
         if not self.has_parallel_writers:
-            sa.event.listen(self.engine, "connect", _forbid_writes)
+            sqlite_setup.forbid_writes(self.engine)
         try:
             self._migrate()
         except CommandError:
@@ -64,6 +66,11 @@ class Database:
         except sa.exc.SQLAlchemyError as error:
             self.close()
             raise DatabaseError(f"cannot open the database {self}: {reason_of(error)}") from None
+        engines = self.engine, self._write_engine
+        for engine in engines:
+            damage.report_as_outage(engine)
+        if not self.has_parallel_writers:
+            self._file = damage.FileWatch(str(self), engines)
 
     def __str__(self) -> str:
         """Without the password, which may also be in the query."""
@@ -115,7 +122,10 @@ class Database:
         """
         with self._write_engine.connect() as connection:
             connection.execution_options(writes=True)
-            with connection.begin():
+            watched = (
+                self._file.around_write(connection) if self._file else contextlib.nullcontext()
+            )
+            with watched, connection.begin():
                 if self.has_parallel_writers:
                     connection.exec_driver_sql(_LOCK.format("" if exclusive else "_shared"))
                 yield connection
@@ -128,6 +138,21 @@ class Database:
 def reason_of(error: sa.exc.SQLAlchemyError) -> str:
     """One line, without the statement and its values."""
     return " ".join(str(getattr(error, "orig", error)).partition("\n")[0].split())
+
+
+def insert_one(connection: sa.Connection, insert: sa.Insert) -> int:
+    """The new row's key. Nothing here may use RETURNING on SQLite, which has it only from 3.35."""
+    keys: Any = connection.execute(insert).inserted_primary_key
+    return int(keys[0])
+
+
+def insert_all(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> list[int]:
+    """The new rows' keys."""
+    if connection.dialect.name != "sqlite":
+        return list(connection.scalars(table.insert().returning(table.c.key), rows))
+    connection.execute(table.insert(), rows)  # the only writer, so the highest keys are theirs
+    newest = sa.select(table.c.key).order_by(table.c.key.desc()).limit(len(rows))
+    return list(connection.scalars(newest))
 
 
 def upsert(connection: sa.Connection, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
@@ -159,6 +184,8 @@ def _create_engine(text: str, kept: int, at_most: int) -> sa.Engine:
     }
     if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
         url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "10", **url.query})
+        # Behind PgBouncer, the next transaction may get a session that never saw the statement.
+        options["connect_args"] = {"prepare_threshold": None}
         try:
             return sa.create_engine(url, pool_pre_ping=True, **options)
         except ImportError:
@@ -167,28 +194,13 @@ def _create_engine(text: str, kept: int, at_most: int) -> sa.Engine:
             ) from None
     if url.drivername != "sqlite" or url.host or url.database in (None, "", ":memory:"):
         raise DatabaseError(f"the database's URL must look like {_URL_FORMS}")
+    if problem := sqlite_setup.version_problem():
+        raise DatabaseError(problem)
     engine = sa.create_engine(url, **options)
-    sa.event.listen(engine, "connect", _configure_sqlite)
-    sa.event.listen(engine, "begin", _begin_sqlite)
+    sqlite_setup.configure(engine)
     return engine
 
 
 def _to_json(value: object) -> str:
     """NaN, which is no JSON, becomes null, and NumPy's numbers become Python's."""
     return msgspec.json.encode(value, enc_hook=lambda number: number.tolist()).decode()
-
-
-def _configure_sqlite(driver_connection: Any, record: object) -> None:
-    # Left to itself, the driver opens no transaction for reads or schema changes.
-    driver_connection.isolation_level = None
-    for pragma in _SQLITE_PRAGMAS:
-        driver_connection.execute(f"PRAGMA {pragma}")
-
-
-def _forbid_writes(driver_connection: Any, record: object) -> None:
-    driver_connection.execute("PRAGMA query_only=ON")
-
-
-def _begin_sqlite(connection: sa.Connection) -> None:
-    writes = connection.get_execution_options().get("writes")
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")

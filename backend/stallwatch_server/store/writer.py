@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from stallwatch._core.wire import Ack
+from stallwatch_server.store.damage import REMEDY, DamageError
 from stallwatch_server.store.database import Database, reason_of
 from stallwatch_server.store.ingest.batches import Delivery, store_deliveries
 from stallwatch_server.store.series.catalog import Catalog
@@ -50,6 +51,7 @@ class Writer:
         self._database = database
         self._catalog = Catalog()
         self._failing_until = 0.0
+        self.damage: str | None = None  # why it is failing, where waiting will not help
         self._changed = threading.Condition()
         self._urgent: dict[Future[Any], _Work] = {}
         self._routine: dict[Future[Any], _Work] = {}
@@ -165,8 +167,12 @@ class Writer:
 
     def _note_failure(self, error: Exception) -> None:
         if isinstance(error, sa.exc.OperationalError):
-            if not self.is_failing:
+            damage = error.reason if isinstance(error, DamageError) else None
+            if damage and (damage != self.damage or not self.is_failing):
+                log.error("%s (%s). %s", damage, self._database, REMEDY)
+            elif not self.is_failing:
                 log.error("the database takes no writes: %s", reason_of(error))
+            self.damage = damage
             self._failing_until = time.monotonic() + FAILING_FOR_S
 
     def _execute(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from stallwatch._core.unreached import describe, in_the_end
 from stallwatch._core.wording import duration
-from stallwatch_server.api.replies import Verdict
+from stallwatch_server.api.replies import Tone, Verdict
 from stallwatch_server.diagnosis.run_state import is_suspended
 from stallwatch_server.snapshot import FRESH_S, Snapshot
 
@@ -16,11 +17,26 @@ NO_RANK = Verdict(
 )
 
 
+class Unmonitored(Verdict):
+    """It holds after the job has finished, too."""
+
+
+def _without_ranks(snapshot: Snapshot) -> Verdict:
+    told = (launcher.facts.unreached for launcher in reversed(snapshot.launchers))
+    unreached = next(filter(None, told), None)
+    has_ended = bool(snapshot.launchers) and all(each.has_ended for each in snapshot.launchers)
+    if (unreached := in_the_end(unreached) if has_ended else unreached) is None:
+        return _NO_STEP
+    title, advice = describe(unreached, has_ended)
+    tone: Tone = "neutral" if unreached.reason in ("no_python", "nodes") else "warning"
+    return Unmonitored(tone="warning" if has_ended else tone, title=title, advice=advice)
+
+
 def lull_of(snapshot: Snapshot, now: float) -> Verdict | None:
     """None while steps are seen to come. A lull may well be harmless."""
     live = [rank for rank in snapshot.ranks if not rank.has_ended]
     if not live:
-        return NO_RANK if snapshot.ranks else _NO_STEP
+        return NO_RANK if snapshot.ranks else _without_ranks(snapshot)
     if is_suspended(snapshot, now):
         advice = "It goes on when it is resumed: by `fg`, `kill -CONT` or `scontrol resume`."
         title = "Paused: the job is suspended"

@@ -117,7 +117,9 @@ def _as_it_stands(
     connection: sa.Connection, run: Run, attempts: list[Attempt], attempt: Attempt | None
 ) -> tuple[Snapshot, RunState]:
     """The run's state is that of its latest attempt."""
-    if attempt is None or attempt == attempts[-1]:
+    if attempt is None:
+        return load_snapshot(connection, None, load_launchers(connection, run.key)), run.state
+    if attempt == attempts[-1]:
         return load_snapshot(connection, attempt, []), run.state
     snapshot = load_snapshot(connection, attempt, load_launchers(connection, run.key))
     how = end_of(snapshot, Sequel(attempts[attempt.number + 1].started_at)).how

@@ -29,12 +29,13 @@ from stallwatch_server.api.ui.training import describe_training
 from stallwatch_server.api.ui.verdict import ranked_findings, verdict
 from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.services import Server
+from stallwatch_server.snapshot import Snapshot
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.records import search
 from stallwatch_server.store.records.gpus import used_gpus
 from stallwatch_server.store.records.runs import Attempt, attempts_of, find_run
 from stallwatch_server.store.records.search import Search
-from stallwatch_server.store.records.snapshots import load_snapshot
+from stallwatch_server.store.records.snapshots import load_launchers, load_snapshot
 from stallwatch_server.store.series.catalog import find_series
 from stallwatch_server.store.series.charts import downsample, means
 
@@ -93,11 +94,14 @@ def _row(database: Database, run_id: str) -> RunRow | None:
             return None
         attempts = attempts_of(connection, run.key)
         ranked = ranked_findings(connection, run, attempts, attempts[-1] if attempts else None)
+        launchers = [] if attempts else load_launchers(connection, run.key)
     # A running job's silence is news too.
     as_of = clock.now() if run.state == "running" else run.heard_at
     edition = (bool(attempts and attempts[-1].steps), as_of // TREND_REFRESH_S)
     latest = replace(attempts[-1], steps=0) if attempts else None  # steps would defeat the cache
     trend, lull = _trend(database, latest, run.state, edition)
+    if launchers:
+        lull = lull_of(Snapshot(0, [], launchers), clock.now())
     summed_up = verdict(run, run.state, ranked, lull)
     own = (f for f in ranked if (f.current and not f.loop_id) or f.id == summed_up.finding_id)
     shown = [ListedFinding(**vars(finding)) for finding in own]

@@ -10,7 +10,7 @@ from stallwatch._core.findings import SEVERITIES
 from stallwatch._core.wording import listed
 from stallwatch_server import lockout_wording
 from stallwatch_server.api.replies import RunFinding, Tone, Verdict
-from stallwatch_server.api.ui.lull import NO_RANK
+from stallwatch_server.api.ui.lull import NO_RANK, Unmonitored
 from stallwatch_server.diagnosis.judge import ALL_RULES
 from stallwatch_server.incident_wording import closing_words, cost_words, is_at_its_end
 from stallwatch_server.run_states import ENDED, RunState
@@ -85,6 +85,8 @@ def verdict(run: Run, state: RunState, ranked: list[RunFinding], lull: Verdict |
     if leading:
         first = leading[0]
         return Verdict(tone=first.severity, title=first.title, finding_id=first.id)
+    if state == "finished" and isinstance(lull, Unmonitored):
+        return lull
     if run.failing_rules and tone == "good":
         title = f"Not fully checked: {_rules(run.failing_rules)} failed on this run"
         advice = "This is Stallwatch's fault, not your job's. The server's log has the traceback."

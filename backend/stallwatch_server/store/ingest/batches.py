@@ -62,6 +62,10 @@ class Delivery:
         return min(origin_at + batch.at_s, self.received_at) if self.replayed else self.received_at
 
     @property
+    def seeks_ranks(self) -> bool:
+        return any(batch.seeks_ranks for batch in self.batches)
+
+    @property
     def may_move_its_sender(self) -> bool:
         return any(batch.identity is not None for batch in self.batches)
 
@@ -134,7 +138,22 @@ def store_deliveries(
     live = {senders[d.process_key].run_key for d in deliveries if not d.replayed}
     _write_progress(connection, list(senders.values()), live)
     asked = requests.current(connection, now)
-    return [_ack(senders[delivery.process_key], asked) for delivery in deliveries]
+    found = _ranks_found(connection, deliveries)
+    return [_ack(senders[d.process_key], asked, found.get(d.process_key)) for d in deliveries]
+
+
+def _ranks_found(connection: sa.Connection, deliveries: Sequence[Delivery]) -> dict[int, bool]:
+    """For each launcher that asks: whether a rank has been heard since it began."""
+    if not (seekers := [d.process_key for d in deliveries if d.seeks_ranks]):
+        return {}
+    rank = processes.alias()
+    has_ranks = sa.exists().where(
+        rank.c.run_key == processes.c.run_key,
+        rank.c.role == "rank",
+        rank.c.heard_at >= processes.c.origin_at,
+    )
+    query = sa.select(processes.c.key, has_ranks).where(processes.c.key.in_(seekers))
+    return {key: bool(found) for key, found in connection.execute(query)}
 
 
 def note_closed(connection: sa.Connection, process_key: int, now: float) -> None:
@@ -261,7 +280,9 @@ def _write_progress(connection: sa.Connection, senders: list[_Sender], live_runs
     connection.execute(_ADVANCE_RUN, heard)
 
 
-def _ack(sender: _Sender, asked: dict[int | None, list[wire.Request]]) -> wire.Ack:
+def _ack(
+    sender: _Sender, asked: dict[int | None, list[wire.Request]], has_ranks: bool | None
+) -> wire.Ack:
     """A hang may end the job, so only the attempt that hangs and its launchers hear of it."""
     verdicts = (sender.hang_verdict or {}).get("hangs", ())
     own = (
@@ -277,4 +298,6 @@ def _ack(sender: _Sender, asked: dict[int | None, list[wire.Request]]) -> wire.A
     of_attempt = asked.get(sender.attempt_key, ())
     wanted = [r for r in of_attempt if r.ranks is None or sender.rank in r.ranks]
     hang = next(own, None)
-    return wire.Ack(sender.acked_seq, sender.stack_requests, hang, wanted, faults=sender.faults)
+    return wire.Ack(
+        sender.acked_seq, sender.stack_requests, hang, wanted, None, sender.faults, has_ranks
+    )

@@ -38,6 +38,7 @@ class PackedBatch(NamedTuple):
     output: list[wire.OutputLine]
     is_urgent: bool  # it may bring a hang or a crash
     first_step_at_s: float | None  # when step 1 ended, if its row is here
+    seeks_ranks: bool
 
 
 _header = functools.lru_cache(maxsize=256)(TableHeader)  # so that equal headers share their memory
@@ -56,7 +57,9 @@ def pack_batch(batch: wire.Batch) -> PackedBatch:
     artifacts = {artifact.request_id: wire.encode(artifact) for artifact in batch.artifacts}
     rest = (reports, tables, artifacts, batch.process_id, batch.output, _is_urgent(batch))
     first = (t.at_s[0] for t in batch.tables if t.kind == "steps" and t.steps and t.steps[0] == 1)
-    return PackedBatch(batch.at_s, batch.seq, step, batch.identity, *rest, next(first, None))
+    return PackedBatch(
+        batch.at_s, batch.seq, step, batch.identity, *rest, next(first, None), batch.seeks_ranks
+    )
 
 
 def _is_urgent(batch: wire.Batch) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from stallwatch._core.wire import Hello, Identity
-from stallwatch_server.store.database import RefusedError
+from stallwatch_server.store.database import RefusedError, insert_one
 from stallwatch_server.store.ingest import worlds
 from stallwatch_server.store.output.writing import move_output
 from stallwatch_server.store.records.deletion import refuse_if_deleted
@@ -56,7 +56,7 @@ def register(
     )
     if replayed:
         connection.execute(runs.update().where(runs.c.key == run_key).values(watched=False))
-    return connection.execute(insert.returning(processes.c.key)).scalar_one(), 0
+    return insert_one(connection, insert), 0
 
 
 def adopt_identity(
@@ -126,7 +126,7 @@ def _ensure_run(connection: sa.Connection, run_id: str, who: Identity, started_a
         watched=True,
         stack_requests=0,
     )
-    return int(connection.execute(insert.returning(runs.c.key)).scalar_one())
+    return insert_one(connection, insert)
 
 
 def _find_seat(connection: sa.Connection, run_key: int, who: Identity, at: float) -> worlds.Seat:
@@ -186,7 +186,7 @@ def _open_attempt(connection: sa.Connection, run_key: int, who: Identity, at: fl
     insert = attempts.insert().values(
         run_key=run_key, world_size=who.world_size, started_at=at, steps=0, watched=True
     )
-    return int(connection.execute(insert.returning(attempts.c.key)).scalar_one())
+    return insert_one(connection, insert)
 
 
 def _reconsider_findings(connection: sa.Connection, run_key: int, at: float) -> None:
@@ -239,6 +239,6 @@ def _merge(connection: sa.Connection, chunks: ChunkWriter, old_key: int, new_key
         _move(connection, chunks, process, new_key, _identity_of(process))
     for table in (processes, findings, alerts, run_aliases):
         connection.execute(table.update().where(table.c.run_key == old_key).values(run_key=new_key))
-    removed = runs.delete().where(runs.c.key == old_key).returning(runs.c.id)
-    old_id = connection.execute(removed).scalar_one()
+    old_id = connection.execute(sa.select(runs.c.id).where(runs.c.key == old_key)).scalar_one()
+    connection.execute(runs.delete().where(runs.c.key == old_key))
     connection.execute(run_aliases.insert().values(id=old_id, run_key=new_key))

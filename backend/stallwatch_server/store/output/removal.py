@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import sqlalchemy as sa
 
 from stallwatch_server.store.output.lines import size_of
@@ -38,16 +40,19 @@ def trim(connection: sa.Connection, stored_before: float, max_bytes: float) -> b
 
 def _remove_oldest(connection: sa.Connection, attempt_key: int) -> int:
     """Returns the bytes that are left."""
-    own = sa.select(output_lines.c.key).where(output_lines.c.attempt_key == attempt_key)
-    oldest = own.order_by(output_lines.c.at_us).limit(SLICE_LINES).correlate(None)
-    delete = output_lines.delete().where(output_lines.c.key.in_(oldest))
-    removed = connection.execute(
-        delete.returning(output_lines.c.at_us, output_lines.c.text, output_lines.c.printers)
-    ).all()
+    own = output_lines.select().where(output_lines.c.attempt_key == attempt_key)
+    removed = connection.execute(own.order_by(output_lines.c.at_us).limit(SLICE_LINES)).all()
+    keys = [row.key for row in removed]
+    connection.execute(output_lines.delete().where(output_lines.c.key.in_(keys)))
     freed_bytes = sum(size_of(row.text, row.printers) for row in removed)
     total = output_totals.update().where(output_totals.c.attempt_key == attempt_key)
     total = total.values(
         stored_bytes=output_totals.c.stored_bytes - freed_bytes if removed else 0,
         removed_to_us=max((row.at_us for row in removed), default=output_totals.c.removed_to_us),
     )
-    return int(connection.execute(total.returning(output_totals.c.stored_bytes)).scalar_one())
+    connection.execute(total)
+    return int(total_of(connection, attempt_key).stored_bytes)
+
+
+def total_of(connection: sa.Connection, attempt_key: int) -> sa.Row[Any]:
+    return connection.execute(output_totals.select().filter_by(attempt_key=attempt_key)).one()

@@ -80,7 +80,8 @@ def _store(connection: sa.Connection, attempt_key: int, printings: _Printings, n
     )
     added = {"stored_bytes": output_totals.c.stored_bytes + grown_bytes, "stored_at": now}
     total = total.on_conflict_do_update(index_elements=[output_totals.c.attempt_key], set_=added)
-    stored_bytes = connection.execute(total.returning(output_totals.c.stored_bytes)).scalar_one()
+    connection.execute(total)
+    stored_bytes = removal.total_of(connection, attempt_key).stored_bytes
     removal.keep_within_limit(connection, attempt_key, stored_bytes)
 
 
@@ -140,6 +141,5 @@ def move_output(connection: sa.Connection, process_key: int, old_key: int, new_k
         if values:
             connection.execute(statement, values)
     total = output_totals.update().where(output_totals.c.attempt_key == old_key)
-    total = total.values(stored_bytes=output_totals.c.stored_bytes - freed_bytes)
-    stored_at = connection.execute(total.returning(output_totals.c.stored_at)).scalar_one()
-    _store(connection, new_key, printings, stored_at)
+    connection.execute(total.values(stored_bytes=output_totals.c.stored_bytes - freed_bytes))
+    _store(connection, new_key, printings, removal.total_of(connection, old_key).stored_at)

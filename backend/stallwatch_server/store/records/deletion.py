@@ -28,8 +28,9 @@ class DeletedError(RefusedError):
 def delete_run(connection: sa.Connection, run_key: int, now: float) -> None:
     if (run := run_by_key(connection, run_key)) is None:
         return
-    aliases = run_aliases.delete().where(run_aliases.c.run_key == run_key)
-    run_ids = [run.id, *connection.scalars(aliases.returning(run_aliases.c.id))]
+    is_alias = run_aliases.c.run_key == run_key
+    run_ids = [run.id, *connection.scalars(sa.select(run_aliases.c.id).where(is_alias))]
+    connection.execute(run_aliases.delete().where(is_alias))
     process_ids = connection.scalars(
         sa.select(processes.c.id).where(processes.c.run_key == run_key)
     ).all()

@@ -111,8 +111,9 @@ def save(connection: sa.Connection, run_key: int, attempt_key: int | None, findi
         if name not in _SET_ELSEWHERE
     }
     insert = upsert(connection, findings).values(run_key=run_key, attempt_key=attempt_key, **values)
-    update = insert.on_conflict_do_update(index_elements=[findings.c.id], set_=values)
-    return int(connection.execute(update.returning(findings.c.key)).scalar_one())
+    connection.execute(insert.on_conflict_do_update(index_elements=[findings.c.id], set_=values))
+    own = sa.select(findings.c.key).where(findings.c.id == values["id"])
+    return int(connection.execute(own).scalar_one())
 
 
 def finding_by_key(connection: sa.Connection, key: int) -> Finding:

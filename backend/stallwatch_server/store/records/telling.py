@@ -125,8 +125,8 @@ def need_routing(connection: sa.Connection, now: float) -> bool:
 def route(connection: sa.Connection, wanted_by: Callable[[Alert], set[str]], now: float) -> None:
     """Addresses the new alerts, and gives up on those that have waited too long."""
     for alert in load(connection, MAX_AT_ONCE, _unrouted(now)):
-        new = alerts.delete().where(alerts.c.key == alert.key).returning(alerts)
-        row = connection.execute(new).one()
+        row = connection.execute(alerts.select().where(alerts.c.key == alert.key)).one()
+        connection.execute(alerts.delete().where(alerts.c.key == alert.key))
         told = (
             set() if alert.is_end else _told(connection, row.run_key, row.finding_key, row.server)
         )

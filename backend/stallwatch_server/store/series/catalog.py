@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from stallwatch_server.store.database import RefusedError
+from stallwatch_server.store.database import RefusedError, insert_one
 from stallwatch_server.store.schema import lanes, series
 from stallwatch_server.store.series.packing import is_wide
 
@@ -121,6 +121,4 @@ def _create(connection: sa.Connection, attempt_key: int, kind: str, axis: str) -
     if connection.execute(kinds).scalar_one() >= MAX_KINDS:
         raise RefusedError(f"a run has at most {MAX_KINDS} kinds of series")
     insert = series.insert().values(attempt_key=attempt_key, kind=kind, axis=axis, columns=[])
-    return Series(
-        connection.execute(insert.returning(series.c.key)).scalar_one(), kind, axis, {}, {}
-    )
+    return Series(insert_one(connection, insert), kind, axis, {}, {})

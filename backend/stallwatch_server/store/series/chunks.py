@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from stallwatch_server.store.database import insert_all
 from stallwatch_server.store.schema import chunks, rollups, series, unfolded_chunks
 from stallwatch_server.store.series import packing
 from stallwatch_server.store.series.catalog import Catalog, Series, series_by_key
@@ -122,7 +123,7 @@ class ChunkWriter:
 
     def _insert(self, rows: list[dict[str, Any]]) -> None:
         if rows:
-            keys = self._connection.execute(chunks.insert().returning(chunks.c.key), rows).scalars()
+            keys = insert_all(self._connection, chunks, rows)
             self._connection.execute(unfolded_chunks.insert(), [{"chunk_key": key} for key in keys])
 
 

@@ -103,10 +103,9 @@ def _delete_rollups(
 ) -> int:
     """Returns the bytes freed."""
     some = sa.select(*rollups.primary_key).where(rollups.c.series_key == series_key, *where)
-    delete = rollups.delete().where(
-        sa.tuple_(*rollups.primary_key).in_(some.limit(SLICE_ROWS).correlate(None))
-    )
-    sizes = connection.execute(delete.returning(sa.func.length(rollups.c.data))).scalars()
+    some = some.order_by(*rollups.primary_key).limit(SLICE_ROWS).correlate(None)
+    sizes = connection.scalars(some.with_only_columns(sa.func.length(rollups.c.data))).all()
+    connection.execute(rollups.delete().where(sa.tuple_(*rollups.primary_key).in_(some)))
     return sum(int(size) + ROW_BYTES for size in sizes)
 
 

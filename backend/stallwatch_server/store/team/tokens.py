@@ -10,6 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from stallwatch_server.store.database import insert_one
 from stallwatch_server.store.schema import sessions, tokens
 from stallwatch_server.store.team import lockouts
 
@@ -61,7 +62,7 @@ def create(
     insert = tokens.insert().values(
         digest=_digest(secret), name=name, role=role, projects=bound, created_at=now
     )
-    return connection.execute(insert.returning(tokens.c.key)).scalar_one(), secret
+    return insert_one(connection, insert), secret
 
 
 def create_first_admin(connection: sa.Connection, now: float) -> str | None:

@@ -1,0 +1,54 @@
+"""How SQLite's connections are set up, in every version that a supported system has."""
+
+from __future__ import annotations
+
+import sqlite3
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
+
+OLDEST = (3, 26)  # as in RHEL 8
+_MANY_VARIABLES_SINCE = (3, 32)  # before, a statement may be limited to 999
+_PRAGMAS = ("busy_timeout=30000", "synchronous=FULL", "foreign_keys=ON")
+
+
+def version_problem() -> str | None:
+    if sqlite3.sqlite_version_info >= OLDEST:
+        return None
+    return (
+        f"this Python has SQLite {sqlite3.sqlite_version}, and the server needs "
+        f"{OLDEST[0]}.{OLDEST[1]}; use a Python from conda or uv, or PostgreSQL with --db"
+    )
+
+
+def configure(engine: sa.Engine) -> None:
+    sa.event.listen(engine, "connect", _on_connect)
+    sa.event.listen(engine, "begin", _on_begin)
+    if sqlite3.sqlite_version_info < _MANY_VARIABLES_SINCE:
+        engine.dialect.statement_compiler = _FewVariables
+
+
+def forbid_writes(engine: sa.Engine) -> None:
+    sa.event.listen(engine, "connect", lambda driver, _: driver.execute("PRAGMA query_only=ON"))
+
+
+def _on_connect(driver_connection: Any, record: object) -> None:
+    # Left to itself, the driver opens no transaction for reads or schema changes.
+    driver_connection.isolation_level = None
+    for pragma in _PRAGMAS:
+        driver_connection.execute(f"PRAGMA {pragma}")
+
+
+def _on_begin(connection: sa.Connection) -> None:
+    writes = connection.get_execution_options().get("writes")
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+
+class _FewVariables(SQLiteCompiler):
+    """Writes lists of whole numbers, such as the keys of a run's ranks, into the statement."""
+
+    def visit_bindparam(self, bindparam: Any, *args: Any, **options: Any) -> Any:
+        if bindparam.expanding and isinstance(bindparam.type, sa.Integer):
+            options["literal_execute"] = True
+        return super().visit_bindparam(bindparam, *args, **options)  # type: ignore[no-untyped-call]
