@@ -36,7 +36,7 @@ def explain_failure(error: Exception, way: Way) -> str:
 def explain_proxys_answer(reply: httpx.Response, way: Way) -> str | None:
     if way.proxy is None or reply.url.scheme != "http" or reply.is_success:
         return None
-    is_its_own = re.search("(?i)squid|proxy", reply.headers.get("Server", ""))
+    is_its_own = re.search("squid|tinyproxy", reply.headers.get("Server", ""))
     if is_its_own or reply.status_code in _OF_A_PROXY:
         return way.explain_proxy_status(reply.status_code)
     return None

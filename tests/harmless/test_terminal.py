@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from support.basics import clean_environment, wait_for
@@ -113,3 +114,37 @@ def test_a_signal_without_a_handler_ends_the_command_as_it_would_the_job(job, nu
     job.start().until(lambda: job.stdout and "watch this run" in job.stderr)
     job.process.send_signal(number)
     job.wait(-number).until(lambda: not job.processes())
+
+
+COUNTS = """
+    import os, signal, time, stallwatch
+    stallwatch.step()
+    signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"saved\\n"))
+    signal.signal(signal.SIGUSR2, lambda *_: exit())
+    print("up", flush=True)
+    while True:
+        time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize("wrapper", [(), ("setsid",)], ids=["plain", "in a group of its own"])
+def test_a_signal_to_the_process_group_reaches_the_job_once(job, wrapper):
+    job.write(COUNTS).start(*wrapper, "python")
+    job.until(lambda: job.stdout and "watch this run" in job.stderr)
+    for times in range(1, 6):
+        os.killpg(job.process.pid, signal.SIGUSR1)
+        job.until(lambda times=times: job.stdout.count("saved") >= times)
+    job.process.send_signal(signal.SIGUSR2)  # it is passed on after any of those
+    assert job.wait().stdout.count("saved") == 5
+
+
+def test_a_signal_to_every_process_reaches_the_job_once_and_spares_the_witness(job):
+    job.write(COUNTS).start()
+    job.until(lambda: job.stdout and job.server.run(job.name).get("steps"))
+    [witness] = [each for each in job.processes() if "process.py" in " ".join(each.cmdline())]
+    for process in {*job.processes(), *psutil.Process(job.process.pid).children()}:
+        process.send_signal(signal.SIGUSR1)
+    job.until(lambda: "saved" in job.stdout)
+    assert witness.status() != psutil.STATUS_ZOMBIE
+    job.process.send_signal(signal.SIGUSR2)
+    assert job.wait().stdout.count("saved") == 1

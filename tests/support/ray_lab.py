@@ -5,22 +5,19 @@ HOME holds a ray_bootstrap_config.yaml. So it gets one, and a network with nothi
 The server runs in that network too, and the tests reach it through a Unix socket.
 """
 
-import asyncio
 import contextlib
 import os
 import secrets
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import httpx
 import psutil
 
-from support.basics import ROOT, clean_environment, lacks, system_program, wait_for
+from support.basics import ROOT, clean_environment, lacks, system_program
+from support.door import ServerInside
 from support.jobs import Job
-from support.server import Server
 
 ADDRESS = "127.0.0.1:6379"
 
@@ -62,7 +59,7 @@ class RayLab:
         self._network = os.readlink(f"/proc/{self._holder.pid}/ns/net")
         assert self._network != os.readlink("/proc/self/ns/net")
         self._started = []
-        self.server = _Server(self)
+        self.server = ServerInside(self)
 
     def inside(self, *command):
         enter = [self._nsenter, f"--target={self._holder.pid}", "--user", "--net"]
@@ -105,37 +102,3 @@ class RayJob(Job):
         run = ["stallwatch", "run", *flags, "--"] if monitored else []
         command = self._lab.inside(*run, *(command or ["python"]))
         return super().start(*command, monitored=False, **{**self._lab.variables, **variables})
-
-
-class _Server(Server):
-    def __init__(self, lab):
-        self._lab = lab
-        super().__init__(lab.folder / "server")
-
-    def start(self):
-        door = self.home / "door"
-        self._lab.spawn(sys.executable, "-m", __name__, door, self.port)
-        wait_for(door.exists)
-        self.http.close()
-        transport = httpx.HTTPTransport(uds=str(door))
-        self.http = httpx.Client(base_url=self.url, transport=transport, timeout=30)
-        self._command = self._lab.inside(*self._command)
-        super().start()
-
-
-async def _relay(door, port):
-    async def copy(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            while data := await reader.read(65536):
-                writer.write(data)
-
-    async def connect(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-            await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
-
-    await (await asyncio.start_unix_server(connect, door)).serve_forever()
-
-
-if __name__ == "__main__":
-    asyncio.run(_relay(*sys.argv[1:]))

@@ -50,6 +50,16 @@ class Receiver:
         self.url = f"http://127.0.0.1:{self._server.server_port}/services/secret"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
+    def serve_tls(self, context):
+        plain = self._server.get_request
+
+        def get_request():
+            connection, address = plain()
+            return context.wrap_socket(connection, server_side=True), address
+
+        self._server.get_request = get_request
+        self.url = self.url.replace("http", "https")
+
     def answer(self, request, raw, body):
         answer = self.judge(body)
         if answer[0] == 200:

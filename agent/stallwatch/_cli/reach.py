@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import socket
+from typing import Any
 
 import psutil
 
@@ -15,15 +16,28 @@ from stallwatch._guard import note, start_thread
 from stallwatch._monitor import roll_call
 from stallwatch._monitor.switches import UNDER_RUN
 
-PATIENCE_S = 20.0
+PATIENCE_S = 25.0
 LOOK_INTERVAL_S = 2.0
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 # Programs whose work goes on out of sight. The first reason that applies wins.
 _DOORS = {
-    "nodes": ("srun", "salloc", "mpirun", "mpiexec", "mpiexec.hydra", "prterun", "orterun", "pdsh"),
+    "nodes": ("srun", "salloc", "mpirun", "mpiexec", "prterun", "orterun", "pdsh"),
     "container": ("docker", "docker-compose", "podman", "nerdctl", "kubectl"),
     "remote": ("ssh", "sbatch", "qsub", "bsub"),
 }
+_RUNS_A_CONTAINER = {"run", "exec", "start", "up"}  # and does not pull or build one
+_COPIERS = ("rsync", "scp", "sftp", "git")  # their ssh runs no job
+
+
+def _door_among(processes: list[dict[str, Any]]) -> wire.Unreached | None:
+    copiers = {each["pid"] for each in processes if each["name"] in _COPIERS}
+    for reason, programs in _DOORS.items():
+        for each in processes:
+            program = each["name"].partition(".")[0]  # as in pdsh.bin and mpiexec.hydra
+            runs = reason != "container" or _RUNS_A_CONTAINER.intersection(each["cmdline"] or ())
+            if program in programs and runs and each["ppid"] not in copiers:
+                return wire.Unreached(reason, program)
+    return None
 
 
 class Reach:
@@ -102,14 +116,11 @@ class Reach:
         try:
             job = psutil.Process(job_pid)
             tree = [job, *job.children(recursive=True)]
-            seen = [each.as_dict(["pid", "name", "exe", "cmdline"]) for each in tree]
+            seen = [each.as_dict(["pid", "ppid", "name", "exe", "cmdline"]) for each in tree]
         except psutil.Error:
             return self._suspected
-        for reason, programs in _DOORS.items():
-            if door := next((each for each in seen if each["name"] in programs), None):
-                if reason == "nodes" and self._may_have_ranks_elsewhere:
-                    return None
-                return wire.Unreached(reason, door["name"])
+        if door := _door_among(seen):
+            return None if door.reason == "nodes" and self._may_have_ranks_elsewhere else door
         if any(each["pid"] in self._armed for each in seen):
             return None
         pythons = [e for e in seen if _PYTHON.fullmatch(os.path.basename(e["exe"] or e["name"]))]

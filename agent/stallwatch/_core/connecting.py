@@ -25,7 +25,7 @@ _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL")
 _TIMED_OUT = "timed out"
 _PROXY_ANSWERS = {
     403: "does not allow this address",
-    407: "wants another user name or password",
+    **dict.fromkeys((401, 407), "wants another user name or password"),
 }
 
 

@@ -120,12 +120,10 @@ class Database:
         An exclusive one is alone among all servers, as every one is on SQLite. The others may
         overlap each other, and must lock the rows that they depend on.
         """
+        watching = self._file.around_write if self._file else contextlib.nullcontext
         with self._write_engine.connect() as connection:
             connection.execution_options(writes=True)
-            watched = (
-                self._file.around_write(connection) if self._file else contextlib.nullcontext()
-            )
-            with watched, connection.begin():
+            with watching(connection), connection.begin():
                 if self.has_parallel_writers:
                     connection.exec_driver_sql(_LOCK.format("" if exclusive else "_shared"))
                 yield connection
