@@ -40,7 +40,9 @@ def test_a_sites_own_excepthook_does_not_hide_a_crash(job):
 
 def test_outside_of_run_python_loads_nothing_of_ours():
     probe = "import sys; print([name for name in sys.modules if 'stallwatch' in name])"
-    assert subprocess.check_output([sys.executable, "-c", probe], env=clean_environment("")) == b"[]\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", probe], env=clean_environment("")) == b"[]\n"
+    )
 
 
 def test_a_job_in_which_nothing_reports_says_why_and_a_slow_start_says_nothing(
@@ -54,7 +56,12 @@ def test_a_job_in_which_nothing_reports_says_why_and_a_slow_start_says_nothing(
     late = new_job(server).write(STEPS)
     late.start("sh", "-c", f"mkfifo go; {tmp_path}/docker -c 'cat go; true' pull; python train.py")
     lost = {
-        "the agent cannot follow docker into a container": (tmp_path / "docker", "-c", waits, "run"),
+        "the agent cannot follow docker into a container": (
+            tmp_path / "docker",
+            "-c",
+            waits,
+            "run",
+        ),
         f"{tmp_path}/bare/bin/python has not loaded the agent": (tmp_path / "bare/bin/python",),
         f"{sys.executable} was started with a cleared environment": ("env", "-i", sys.executable),
     }

@@ -138,7 +138,10 @@ def test_all_three_go_through_a_proxy_or_around_it(new_job, team, proxy, tmp_pat
 @pytest.mark.parametrize(
     ("setting", "obstacle"),
     [
-        ("http://me:hunter2@{dead}", "cannot reach the proxy {dead} in ALL_PROXY: connection refused"),
+        (
+            "http://me:hunter2@{dead}",
+            "cannot reach the proxy {dead} in ALL_PROXY: connection refused",
+        ),
         ("http://me:hunter3@{proxy}", "the proxy {proxy} in ALL_PROXY wants another user name"),
         ("http://me:hunter2@{proxy}", "the proxy {proxy} in ALL_PROXY could not or would not"),
         ("socks5://me:hunter2@{dead}", "the proxy {dead} in ALL_PROXY, which is SOCKS and needs"),
@@ -199,7 +202,10 @@ def test_the_server_speaks_tls_by_itself(authority, tmp_path, new_job, browser):
     with visit(browser, re.search(rf"{url}/runs/\w+", job.stderr)[0], token) as page:
         page.get_by_text("Finished").first.wait_for()
         assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
-    for address, obstacle in [(url, "certificate is not trusted"), (f"localhost:{port}", "https://")]:
+    for address, obstacle in [
+        (url, "certificate is not trusted"),
+        (f"localhost:{port}", "https://"),
+    ]:
         assert obstacle in new_job().write(STEPS).start(STALLWATCH_SERVER=address).wait().stderr
     assert "Traceback" not in server.stderr
 

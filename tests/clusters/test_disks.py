@@ -39,7 +39,9 @@ class Mounts:
         self.share, self.scratch = folder / "share", folder / "scratch"
         for each in (self.share, self.scratch, folder / "behind"):
             each.mkdir()
-        script = f"mount --bind scratch /var/tmp && exec {bindfs} -f -o subtype=glusterfs behind share"
+        script = (
+            f"mount --bind scratch /var/tmp && exec {bindfs} -f -o subtype=glusterfs behind share"
+        )
         self.daemon = subprocess.Popen(["unshare", "--mount", "sh", "-c", script], cwd=folder)
         table = f"/proc/{self.daemon.pid}/mounts"
         wait_for(lambda: str(self.share) in subprocess.check_output(["cat", table], text=True))
@@ -50,7 +52,9 @@ class Mounts:
 
     def run(self, home, *words):
         environment = clean_environment(home)
-        return subprocess.run([self.program, *words], env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            [self.program, *words], env=environment, capture_output=True, text=True
+        )
 
     def close(self):
         self.daemon.kill()
@@ -117,7 +121,10 @@ def test_a_damaged_page_is_unhealthy_and_said_once(new_server):
     server.start()
     with agent(server, hello("first")) as rank:
         refusal = rank.ask(wire.Batch(1, 1, [step_table(0, [1])]))
-    assert (refusal.retry, refusal.reason) == (True, "the database is damaged; see the server's log")
+    assert (refusal.retry, refusal.reason) == (
+        True,
+        "the database is damaged; see the server's log",
+    )
     assert until_unhealthy(server) == "the database is damaged"
     with agent(server, hello("second")) as rank:
         assert rank.welcome == refusal
@@ -161,7 +168,9 @@ def test_with_few_files_agents_are_told_why_and_pages_and_alerts_still_work(
         assert all(isinstance(rank.welcome, wire.Welcome) for rank in ranks)
         with agent(server, hello("surplus")) as surplus:
             assert surplus.welcome.retry
-            assert "only 256 files, enough for 128 agents; raise `ulimit -n`" in surplus.welcome.reason
+            assert (
+                "only 256 files, enough for 128 agents; raise `ulimit -n`" in surplus.welcome.reason
+            )
         assert server.run("run0")
         reasons = set()
         for _ in range(200):  # a crowd that has connected, and not said hello yet

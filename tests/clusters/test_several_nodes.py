@@ -131,7 +131,9 @@ def test_with_no_server_named_each_other_node_says_what_to_do(job, launcher):
     script = f"stallwatch run -- {launcher} python train.py && stallwatch serve --stop"
     job.write(APART).shell(script, STALLWATCH_SERVER="").wait()
     for node in ("node1", "node2"):
-        assert f"ranks on {node} are not monitored: no server is named, and only login" in job.stderr
+        assert (
+            f"ranks on {node} are not monitored: no server is named, and only login" in job.stderr
+        )
     assert len(list(job.folder.glob("home/spool/*/*/"))) == 4
 
 

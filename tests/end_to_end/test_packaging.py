@@ -36,6 +36,7 @@ def test_the_wheel_built_from_a_git_url_serves_the_dashboard(tmp_path, repositor
     for path in ("/", "/runs/any", "/static/main.js", "/static/plotly.min.js", "/api/v1/runs"):
         assert server.http.get(path).status_code == 200, path
     assert list(tmp_path.glob("venv/lib/*/site-packages/stallwatch/_boot/sitecustomize.py"))
+    assert list(tmp_path.glob("venv/lib/*/site-packages/stallwatch.pth"))
 
 
 def test_the_agent_alone_has_six_dependencies_and_needs_no_server(tmp_path, new_job):
@@ -47,6 +48,9 @@ def test_the_agent_alone_has_six_dependencies_and_needs_no_server(tmp_path, new_
     assert "needs the full package" in refused.stderr
     alone = new_job().start(program, "run", "--", "true", monitored=False).wait()
     assert "no server is named" in alone.stderr
+    probe = "import sys; print('stallwatch' in sys.modules)"
+    isolated = (program, "run", "--", program.with_name("python"), "-I", "-c", probe)
+    assert new_job().start(*isolated, monitored=False).wait().stdout == "True\n"
     stuck = new_job().write("import threading; print(flush=True); threading.Event().wait()")
     stuck.start(monitored=False).until(lambda: stuck.stdout)
     attached = new_job().start(program, "attach", str(stuck.process.pid), monitored=False, PATH="")

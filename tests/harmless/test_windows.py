@@ -50,4 +50,8 @@ def test_every_function_is_harmless(is_disabled):
 def test_run_starts_the_job_and_other_commands_say_why_not():
     code, _, error = on_windows(COMMAND, "run", "--name", "x", "--", "sh", "-c", "exit 3")
     assert (code, "this job is not monitored" in error) == (3, True)
-    assert on_windows(COMMAND, "serve") == (1, "", "stallwatch: Stallwatch needs Linux, or WSL on Windows\n")
+    assert on_windows(COMMAND, "serve") == (
+        1,
+        "",
+        "stallwatch: Stallwatch needs Linux, or WSL on Windows\n",
+    )

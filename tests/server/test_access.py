@@ -5,14 +5,13 @@ import re
 import pytest
 from msgspec.structs import replace
 from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
 
 from stallwatch._core import wire
 from stallwatch_server.access import throttle
 from stallwatch_server.settings import Settings
 from stallwatch_server.store.records import findings
 from stallwatch_server.store.team import tokens
-from support.agents import agent, hello, step_table
+from support.agents import agent, connect, hello, step_table
 from support.basics import wait_for
 from support.routes import all_routes
 from support.server import Server
@@ -43,7 +42,7 @@ class Team(Server):
 
     def socket(self, path, headers):
         address = self.url.replace("http", "ws") + path
-        return connect(address, proxy=None, additional_headers=headers)
+        return connect(address, additional_headers=headers)
 
     def ask(self, method, template, headers, project="ours"):
         """The status, and the text of the reply or of a websocket's first message."""

@@ -9,10 +9,12 @@ from alembic.migration import MigrationContext
 from msgspec.structs import replace
 
 from stallwatch._core import wire
+from stallwatch_server.store import sqlite_setup
 from stallwatch_server.store.database import Database, DatabaseError, RefusedError
+from stallwatch_server.store.ingest.registration import register
 from stallwatch_server.store.records import findings, runs
 from stallwatch_server.store.schema import metadata
-from stallwatch_server.store.series import rollups
+from stallwatch_server.store.series import retention, rollups
 from stallwatch_server.store.series.charts import downsample, in_order
 from stallwatch_server.store.series.chunks import read_rows
 from support.agents import hello, step_table
@@ -113,3 +115,33 @@ def test_servers_that_write_one_run_together_lose_and_double_nothing(database_ur
         assert own == [(step, step) for step in steps]
         folded = store.read(rollups.read_buckets, source, columns, 0, 16, 1)
         assert sum(b.total[0, source.lanes[str(rank)]] for b in folded.values()) == sum(steps)
+
+
+@pytest.mark.skipif(not hasattr(sqlite3.Connection, "setlimit"), reason="needs Python 3.11")
+def test_a_thousand_ranks_fit_an_sqlite_that_takes_999_variables(tmp_path, cleanup, monkeypatch):
+    configure = sqlite_setup._on_connect
+
+    def as_in_rhel_8(connection, record):
+        configure(connection, record)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+
+    monkeypatch.setattr(sqlite_setup, "_on_connect", as_in_rhel_8)
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 26, 0))
+    store, ranks = cleanup(Store(f"sqlite:///{tmp_path}/test.db")), range(1100)
+    keys = store.write(lambda c: [register(c, hello("run", r, len(ranks)), 0)[0] for r in ranks])
+    lines = [[wire.OutputLine(0, f"line of {rank}")] for rank in ranks]
+    batches = [wire.Batch(1, 1, [step_table(rank, [1, 2])], output=lines[rank]) for rank in ranks]
+    assert len(store.writer.store_together([*map(delivery, keys, batches)]).result()) == 1100
+    store.write(rollups.fold, keys)
+    chart = store.read(downsample, store.series(), ["step_ms"], 2000)
+    assert chart.columns["step_ms"].count.sum() == 2200
+    store.write(runs.stop_watching, store.run(), [], True)
+    while store.write(retention.trim, retention.Limits(1, 1, 0), 1e6):
+        pass
+    assert store.read(retention.stored_bytes) == 0
+
+
+def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    with pytest.raises(DatabaseError, match=r"the server needs 3\.26; use a Python from conda"):
+        Database(f"sqlite:///{tmp_path}/test.db")

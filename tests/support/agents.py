@@ -1,12 +1,18 @@
 """An agent's side of the wire, driven by hand."""
 
 import contextlib
+import functools
+import inspect
 import json
 import uuid
 
-from websockets.sync.client import connect
+from websockets.sync import client
 
 from stallwatch._core import wire
+
+connect = client.connect
+if "proxy" in inspect.signature(connect).parameters:  # the oldest versions never use one
+    connect = functools.partial(connect, proxy=None)
 
 
 def hello(run_id, rank=0, world_size=1, role="rank", process_id=None, host="node", **identity):
@@ -33,7 +39,7 @@ class Agent:
 def agent(server, greeting=None, **options):
     address = server.url.replace("http", "ws") + wire.INGEST_PATH
     options.setdefault("additional_headers", getattr(server, "credentials", None))
-    with connect(address, proxy=None, **options) as connection:
+    with connect(address, **options) as connection:
         sender = Agent(connection)
         if greeting is not None:
             sender.welcome = sender.ask(greeting)
@@ -42,5 +48,5 @@ def agent(server, greeting=None, **options):
 
 def run_detail(server, run_id):
     """What a run's page is sent first."""
-    with connect(f"ws://127.0.0.1:{server.port}/api/ui/live/runs/{run_id}", proxy=None) as page:
+    with connect(f"ws://127.0.0.1:{server.port}/api/ui/live/runs/{run_id}") as page:
         return json.loads(page.recv(30))

@@ -143,13 +143,17 @@ class Cluster:
         self.spawn("slurmctld", "-D")
         for node in NODES:
             self.spawn("slurmd", "-D", host=node)
-            self.spawn(shutil.which("sshd"), "-D", "-e", "-f", self.folder / "sshd_config", host=node)
+            self.spawn(
+                shutil.which("sshd"), "-D", "-e", "-f", self.folder / "sshd_config", host=node
+            )
         self.server = ServerInside(self, "--host", "0.0.0.0")
         [admin] = re.findall(r"sw_\S+", self.server.log)
         self.server.http.headers["Authorization"] = f"Bearer {admin}"
         self.url = f"http://monitor.example.com:{self.server.port}"
         create = ("stallwatch", "token", "create", "--role", "ingest")
-        self.token = re.search(r"sw_\S+", self.run("env", f"STALLWATCH_HOME={self.server.home}", *create))[0]
+        self.token = re.search(
+            r"sw_\S+", self.run("env", f"STALLWATCH_HOME={self.server.home}", *create)
+        )[0]
         (self.folder / ".stallwatch-token").write_text(self.token + "\n")
         for node in NODES:
             self._until_it_works("ssh", node, "true")
@@ -172,7 +176,9 @@ class Cluster:
 
     def _run(self, command):
         environment = clean_environment("", **self.variables)
-        return subprocess.run(self.inside(*command), env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            self.inside(*command), env=environment, capture_output=True, text=True
+        )
 
     def run(self, *command):
         done = self._run(command)

@@ -1,4 +1,4 @@
-from fastapi.routing import iter_route_contexts
+from fastapi import routing
 
 from stallwatch_server.app import create_app
 from stallwatch_server.settings import Settings
@@ -10,6 +10,6 @@ def all_routes(database):
     app.state.services.writer.close()
     return sorted(
         (method, route.path or route.original_route.path)
-        for route in iter_route_contexts(app.routes)
-        for method in route.methods or ["WEBSOCKET"]
+        for route in getattr(routing, "iter_route_contexts", list)(app.routes)
+        for method in getattr(route, "methods", None) or ["WEBSOCKET"]
     )

@@ -44,3 +44,5 @@ class Story:
         for event in events:
             getattr(self, event)()
             self.settle()
+            if event == "step":
+                self.settle()  # an all-clear waits, in case the hang is back at once

@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import pydantic
-from pydantic_settings import SettingsError
 
 from stallwatch._cli.support import CommandError, data_folder
 from stallwatch._core.addresses import PREFIX
@@ -22,15 +21,15 @@ def read_settings(flags: dict[str, object]) -> Settings:
     given = {field: value for field, value in flags.items() if value is not None}
     try:
         return Settings(**given)  # type: ignore[arg-type]
-    except SettingsError as error:
-        field = re.findall(r'"(\w+)"', str(error))[0]
-        raise CommandError(f"{PREFIX}{field.upper()}: expected JSON", 2) from None
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         field, *inside = (f"entry {at + 1}" if isinstance(at, int) else at for at in first["loc"])
         source = "--" + field.replace("_", "-") if field in given else PREFIX + field.upper()
         problem = first["msg"].removeprefix("Value error, ")
         raise CommandError(f"{', '.join([source, *inside])}: {problem}", 2) from None
+    except ValueError as error:  # SettingsError, which older versions do not export
+        field = re.findall(r'"(\w+)"', str(error))[0]
+        raise CommandError(f"{PREFIX}{field.upper()}: expected JSON", 2) from None
 
 
 def database_url(settings: Settings, may_move: bool = False) -> str:

@@ -81,6 +81,8 @@ class Database:
 
     def _migrate(self) -> None:
         with self.write() as connection:
+            # An older SQLite would not otherwise notice the tables that another process just made.
+            sa.inspect(connection).get_table_names()
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
             command.upgrade(config, "head")
