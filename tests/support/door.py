@@ -11,7 +11,7 @@ from support.server import Server
 
 
 class ServerInside(Server):
-    """``lab`` has a ``folder``, and can ``spawn`` a command or give the words to run it ``inside``."""
+    """``lab`` has a ``folder``, and the methods ``spawn`` and ``inside``."""
 
     def __init__(self, lab, *flags):
         self._lab = lab

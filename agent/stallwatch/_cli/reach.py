@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 import socket
 from typing import Any
 
@@ -127,7 +128,10 @@ class Reach:
         if not pythons:
             return wire.Unreached("no_python", wire.clip(seen[-1]["name"]))
         python, reason = pythons[-1], "interpreter"  # the last, as `conda run` is a Python too
+        program = (python["cmdline"] or [python["name"]])[0]  # `exe` would skip a virtual one
         with contextlib.suppress(psutil.Error):
-            if UNDER_RUN not in psutil.Process(python["pid"]).environ():
+            variables = psutil.Process(python["pid"]).environ()
+            program = shutil.which(program, path=variables.get("PATH", "")) or program
+            if UNDER_RUN not in variables:
                 reason = "variables"
-        return wire.Unreached(reason, wire.clip((python["cmdline"] or [python["name"]])[0]))
+        return wire.Unreached(reason, wire.clip(program))
