@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -40,6 +41,17 @@ def _suppressed_errors_fail_the_test():
     failures = dict(_guard.failures)
     _guard.failures.clear()
     assert not failures
+
+
+@pytest.fixture(autouse=True)
+def _without_playwrights_event_loop(request):
+    """It counts as running until the session ends, and alerts start a loop of their own."""
+    loop = asyncio._get_running_loop()
+    if "browser" not in request.fixturenames:
+        asyncio._set_running_loop(None)
+    yield
+    if loop is not None:
+        asyncio._set_running_loop(loop)
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ def test_a_job_in_which_nothing_reports_says_why_and_a_slow_start_says_nothing(
 
 def test_a_brief_job_without_a_rank_says_so_as_it_ends(job, server):
     job.write("print('preparing')").start().wait().until_state("finished")
-    assert "nothing was monitored: no process with the agent trained" in job.stderr
+    assert "nothing was monitored: no rank reported" in job.stderr
     status = [BIN / "stallwatch", "status", "--server", server.url, job.name]
     shown = subprocess.check_output(status, env=clean_environment(job.folder), text=True)
     assert "Nothing was monitored" in shown

@@ -37,6 +37,7 @@ def test_back_and_forward_go_through_searches_filters_and_pages(listed, page):
     page.goto(listed.url)
     search, state = page.get_by_label("Search runs"), page.get_by_label("State")
     status, steps = page.locator(".toolbar [role=status]"), page.evaluate("history.length")
+    expect(search).to_be_visible()  # a key press does not wait for that
     for letter, encoded in zip("tud", ("t", "tu", "tud"), strict=True):
         search.press(letter)
         page.wait_for_url(f"**search={encoded}")

@@ -51,3 +51,14 @@ def test_every_order(first, tmp_path, cleanup):
         for pause_s in (4, 11):
             story.settle(pause_s)
         hook.messages.clear()
+
+
+def test_a_rank_learns_of_a_hang_that_ended_before_its_next_batch(tmp_path, cleanup):
+    post = Post(cleanup(Store(f"sqlite:///{tmp_path}/test.db")), cleanup)
+    story = Story(post, "brief")
+    story.play("hang")
+    story.step()
+    for is_just_over in (True, False):
+        story.settle()
+        ack = story.store.send(story.rank, at=post.now)
+        assert (ack.hang, ack.was_hung) == (None, is_just_over)

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import time
 
+import psycopg
 import pytest
 from fastapi.testclient import TestClient
 
@@ -127,6 +128,18 @@ def test_a_running_server_applies_its_retention(new_server, tmp_path, cleanup):
     wait_for(lambda: not server.steps("run"))
     chart = server.get("/api/ui/runs/run/series/steps", column="step_ms")
     assert chart["columns"]["step_ms"]["lines"][0]["mean"] == [15]
+
+
+def test_postgresql_without_a_table_is_unhealthy_until_it_is_back(new_server, postgres):
+    url = postgres.empty_database()
+    server = new_server("--db", url)
+    with psycopg.connect(url, autocommit=True) as admin:
+        admin.execute("ALTER TABLE servers RENAME TO mislaid")
+        wait_for(lambda: server.http.get("/healthz").status_code == 503)
+        assert server.http.get("/healthz").json()["damage"] == "the database has lost a table"
+        admin.execute("ALTER TABLE mislaid RENAME TO servers")
+    wait_for(lambda: server.http.get("/healthz").is_success)
+    assert server.log.count("Restore the database") == 1
 
 
 def test_a_server_that_cannot_write_is_unhealthy(tmp_path, cleanup):

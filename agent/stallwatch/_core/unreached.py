@@ -32,10 +32,11 @@ _WORDING = {
         "the variables, such as `env -i` or sudo.",
     ),
     "no_python": ("{program} runs, and no Python does", _IF_LATER),
-    "no_training": (
-        "no process with the agent trained a torch model",
+    "no_rank": (
+        "no rank reported",
         "If the job trains in a container, over ssh or in another Python, put `stallwatch run --` "
-        "in there. A loop without torch needs `stallwatch.step()`.",
+        "in there. Other nodes need STALLWATCH_SERVER, and a loop without torch needs "
+        "`stallwatch.step()`.",
     ),
 }
 
@@ -43,7 +44,7 @@ _WORDING = {
 def in_the_end(last_seen: Unreached | None) -> Unreached:
     """For a job that has finished without a rank."""
     if last_seen is None or last_seen.reason == "no_python":
-        return Unreached("no_training")
+        return Unreached("no_rank")
     return last_seen
 
 

@@ -576,6 +576,7 @@ class Ack(_Message, tag="ack"):
     process_id: Id | None = None  # as in the batch
     faults: Count = 0  # rises with each that the run has, and when one turns critical
     has_ranks: bool | None = None  # for a launcher that seeks them: any heard since it began
+    was_hung: bool = False  # until a moment ago, perhaps too briefly for ``hang`` to have come
 
 
 TOKEN_REVOKED = "the token was revoked"  # the reason of a refusal, and of the close after it

@@ -244,7 +244,7 @@ class Monitor:
         self._requests.take(ack, self._link.server_revision)
         if self._witness is not None and self._settings.on_fault:
             self._witness.pass_on(ack)
-        self.watchdog.is_called_hung |= ack.hang is not None
+        self.watchdog.is_called_hung |= ack.hang is not None or ack.was_hung
         self._verdicts.take(ack)
 
     def _end_hung_job(self, hang: wire.HangVerdict) -> None:

@@ -102,6 +102,8 @@ class Watchdog:
     def discount_hang(self, now: float, role: str | None, server_listens: bool) -> None:
         """Keeps a hang out of what is learned. A rank that only waits goes by the server's word."""
         is_hung, self.is_called_hung = self.is_called_hung, False
+        if is_hung and self._standstill is not None:  # the job may be in its next one by now
+            self._usual.stoppages.add(*self._standstill)
         if self.suspects_stall and now - timeline.phase_since >= self._look_after_s:
             self._standstill = timeline.phase_since, now
             status = self.status(now)

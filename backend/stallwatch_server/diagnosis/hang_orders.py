@@ -26,6 +26,7 @@ class _Order:
 class HangOrders:
     def __init__(self) -> None:
         self._orders: list[_Order] = []
+        self._recovered: list[int] = []  # attempts whose hang is just over
         self._named_launchers: set[str] = set()  # by the ranks that they started
 
     def address(
@@ -49,6 +50,7 @@ class HangOrders:
             return
         if hang is not None and has_recovered(hang, snapshot):
             hang = None  # only its all-clear is still to come
+            self._recovered.append(attempt_key)
         # Once one rank has acted on an order, it stands for the rest, though the hang has closed.
         if hang is None and snapshot.is_being_ended:
             hang = last_hang(connection, attempt_key)
@@ -67,7 +69,8 @@ class HangOrders:
             )
 
     def as_stored(self) -> dict[str, Any] | None:
-        return {"hangs": list(map(asdict, self._orders))} if self._orders else None
+        stored = {"hangs": list(map(asdict, self._orders)), "recovered": self._recovered}
+        return {name: entries for name, entries in stored.items() if entries} or None
 
 
 def _summary(hang: Finding) -> str:

@@ -66,11 +66,10 @@ class Database:
         except sa.exc.SQLAlchemyError as error:
             self.close()
             raise DatabaseError(f"cannot open the database {self}: {reason_of(error)}") from None
-        engines = self.engine, self._write_engine
-        for engine in engines:
-            damage.report_as_outage(engine)
+        # Not for reads: damage to one run's rows must not keep the others from being judged.
+        damage.report_as_outage(self._write_engine)
         if not self.has_parallel_writers:
-            self._file = damage.FileWatch(str(self), engines)
+            self._file = damage.FileWatch(str(self), (self.engine, self._write_engine))
 
     def __str__(self) -> str:
         """Without the password, which may also be in the query."""

@@ -297,7 +297,12 @@ def _ack(
     )
     of_attempt = asked.get(sender.attempt_key, ())
     wanted = [r for r in of_attempt if r.ranks is None or sender.rank in r.ranks]
-    hang = next(own, None)
     return wire.Ack(
-        sender.acked_seq, sender.stack_requests, hang, wanted, None, sender.faults, has_ranks
+        sender.acked_seq,
+        sender.stack_requests,
+        next(own, None),
+        wanted,
+        faults=sender.faults,
+        has_ranks=has_ranks,
+        was_hung=sender.attempt_key in (sender.hang_verdict or {}).get("recovered", ()),
     )
