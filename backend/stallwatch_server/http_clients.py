@@ -15,9 +15,12 @@ _OF_A_PROXY = (407, 502, 504)
 def http_way_to(url: str) -> Way:
     """Give its proxy to a client with ``trust_env=False``: httpx fails on ranges in no_proxy."""
     way = way_to(url, "socksio")
-    if way.proxy is not None and way.proxy.startswith("socks4"):
+    if way.proxy is None:
+        return way
+    if way.proxy.startswith("socks4"):
         return Way(None, way.proxy_name, "is SOCKS 4, where 5 is needed")
-    return way
+    # httpx always lets the proxy resolve names, and older versions know only this spelling.
+    return Way(way.proxy.replace("socks5h://", "socks5://", 1), way.proxy_name)
 
 
 def explain_failure(error: Exception, way: Way) -> str:

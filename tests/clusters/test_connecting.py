@@ -135,6 +135,21 @@ def test_all_three_go_through_a_proxy_or_around_it(new_job, team, proxy, tmp_pat
     assert {"CONNECT", "GET", "POST"} <= set(requests)
 
 
+def test_all_three_use_socks_once_its_libraries_are_there(new_job, team, slack, tmp_path):
+    install = [BIN / "uv", "pip", "install", "-q", "--python", BIN / "python", "--target", tmp_path]
+    subprocess.run([*install, "python-socks", "socksio"], check=True)
+    port, program = free_port(), system_program("microsocks", package="microsocks")
+    url, hook = (each.url.replace("127.0.0.1", HERE) for each in (team, slack))
+    socks = {"ALL_PROXY": f"socks5h://me:hunter2@127.0.0.1:{port}", "PYTHONPATH": tmp_path}
+    job, status, alert = by_every_way(new_job, url, team.token, hook, **socks)
+    for said in (job, status[1], alert[1]):
+        assert f"cannot reach the proxy 127.0.0.1:{port} in ALL_PROXY: connection refused" in said
+    command = [program, "-i", "127.0.0.1", "-p", str(port), "-u", "me", "-P", "hunter2"]
+    with listening(command, port):
+        job, status, alert = by_every_way(new_job, url, team.token, hook, **socks)
+    assert ("cannot" in job, status[0], alert[0], len(slack.messages)) == (False, 0, 0, 1)
+
+
 @pytest.mark.parametrize(
     ("setting", "obstacle"),
     [
