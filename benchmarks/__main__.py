@@ -30,6 +30,7 @@ from benchmarks.server import (
     run_list,
     stored_run,
     team,
+    trimming,
     verdict,
 )
 
@@ -59,6 +60,7 @@ ROWS: dict[str, Row] = {
     "charts": charts.measure,
     "runs": run_list.measure,
     "delete": deletion.measure,
+    "trim": trimming.measure,
     "hang": hang.measure,
     "crowd": crowd.measure,
     "restart": restart.measure,

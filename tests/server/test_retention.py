@@ -92,6 +92,23 @@ def test_by_size_the_oldest_goes_first_and_a_live_run_keeps_what_rules_need(stor
     assert chart(store, "live", 1024, 2047) == (1, 1024, 20470)
 
 
+def test_small_runs_go_many_to_a_slice_and_no_more_than_must(store):
+    for number in range(40):
+        store.send(store.join(f"run{number}", at=number), step_table(0, range(32)), at=number)
+        store.write(runs.stop_watching, store.run(f"run{number}"), [], True)
+    store.fold()
+    limits, slices = Limits(FOR_EVER, FOR_EVER, store.read(retention.stored_bytes) // 4), 0
+    while store.write(retention.trim, limits, DAY):
+        slices += 1
+    assert slices <= 2 + 2 * len(retention.WIDTHS)  # only the last run loses a width at a time
+    assert 0.9 * limits.size_bytes < store.read(retention.stored_bytes) <= limits.size_bytes
+    kept = [chart(store, f"run{number}") is not None for number in range(40)]
+    assert kept == sorted(kept)
+    assert chart(store, "run39") == (16, 32, 310)
+    trim(store, 1, size_bytes=0)
+    assert count(store, schema.rollups) == store.read(retention.stored_bytes) == 0
+
+
 def test_rows_that_are_not_in_the_rollups_yet_are_kept(store):
     store.send(store.join(), step_table(0, [1, 2]))
     trim(store, 100, raw_days=1)
