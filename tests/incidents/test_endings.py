@@ -3,6 +3,7 @@
 import contextlib
 import re
 import signal
+import sqlite3
 import subprocess
 
 import psutil
@@ -193,9 +194,15 @@ def test_a_suspended_job_is_paused_and_has_no_rate(team, attempt, slack, page):
     def as_by_ctrl_z():
         send([command, *command.children(recursive=True)], signal.SIGSTOP)
 
+    def testified_at_s():
+        """The page shows a testimony only until the rank's next status, which may come at once."""
+        with contextlib.closing(sqlite3.connect(team.home / "stallwatch.db")) as database:
+            return database.execute("SELECT at_s FROM reports WHERE kind = 'testimony'").fetchall()
+
     def as_by_slurm():
+        before = testified_at_s()
         send(job.processes(), signal.SIGTSTP)
-        job.until(lambda: run_detail(team, "story")["workers"][0]["condition"] == "suspended")
+        job.until(lambda: testified_at_s() != before)
         send(job.processes(), signal.SIGSTOP)
 
     for suspend in (as_by_ctrl_z, as_by_slurm):
