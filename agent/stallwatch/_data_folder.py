@@ -14,7 +14,7 @@ from stallwatch._settings import home
 
 _LOCAL_DISK = Path("/var/tmp")
 _DATABASE = "stallwatch.db"
-_SAFE_PLACES = f"Use PostgreSQL with --db, or set {PREFIX}HOME to a folder on a block volume"
+_UNSAFE = "{} is on a network disk ({}), where SQLite can lose data"
 
 
 class LocalServerError(Exception):
@@ -67,14 +67,12 @@ def database_file(may_move: bool) -> Path:
         return moved
     if kind and not may_move:
         raise LocalServerError(
-            f"{home()} is on a network disk ({kind}), where SQLite can lose data. {_SAFE_PLACES}"
+            f"{_UNSAFE.format(home(), kind)}. Use PostgreSQL with --db, or set {PREFIX}HOME to a "
+            "folder on a block volume"
         )
     return data_folder() / _DATABASE
 
 
 def warn_if_remote(database: Path) -> None:
     if kind := _remote_kind(database):
-        note(
-            f"{database} is on a network disk ({kind}), where SQLite can lose data. "
-            "Use PostgreSQL, or a block volume"
-        )
+        note(f"{_UNSAFE.format(database, kind)}. Use PostgreSQL, or a block volume")

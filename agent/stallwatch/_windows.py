@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 
 from stallwatch._guard import note
@@ -42,7 +41,7 @@ def finish() -> None:
 def run_command(words: Sequence[str]) -> int:
     """A shared launch script still starts its job."""
     if list(words[:1]) != ["run"] or "--" not in words[:-1]:
-        print(f"stallwatch: {_NEEDS_LINUX}", file=sys.stderr)
+        note(_NEEDS_LINUX)
         return 1
     init({})
     command = words[words.index("--") + 1 :]

@@ -119,13 +119,12 @@ def _serve(settings: Settings, background: bool) -> None:
         listener = stack.enter_context(_listen(settings.host, settings.port, background))
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url, public_url = links.url_of(host, port), links.public_url(settings, port)
-        if settings.tls_cert is not None:
-            url = public_url  # the name on the certificate
+        listening_at, public_url = links.url_of(host, port), links.public_url(settings, port)
+        url = public_url if settings.tls_cert else listening_at  # by the name on the certificate
         if settings.db is None:
             stack.enter_context(local_server.serving(url, public_url))
         database = open_database(db)
-        app = create_app(settings, database, public_url, links.url_of(host, port))
+        app = create_app(settings, database, public_url, listening_at)
         server = uvicorn.Server(
             uvicorn.Config(
                 app,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stallwatch._core.unreached import describe, in_the_end
 from stallwatch._core.wording import duration
-from stallwatch_server.api.replies import Tone, Verdict
+from stallwatch_server.api.replies import Verdict
 from stallwatch_server.diagnosis.run_state import is_suspended
 from stallwatch_server.snapshot import FRESH_S, Snapshot
 
@@ -25,11 +25,13 @@ def _without_ranks(snapshot: Snapshot) -> Verdict:
     told = (launcher.facts.unreached for launcher in reversed(snapshot.launchers))
     unreached = next(filter(None, told), None)
     has_ended = bool(snapshot.launchers) and all(each.has_ended for each in snapshot.launchers)
-    if (unreached := in_the_end(unreached) if has_ended else unreached) is None:
+    if has_ended:
+        unreached = in_the_end(unreached)
+    if unreached is None:
         return _NO_STEP
     title, advice = describe(unreached, has_ended)
-    tone: Tone = "neutral" if unreached.reason in ("no_python", "nodes") else "warning"
-    return Unmonitored(tone="warning" if has_ended else tone, title=title, advice=advice)
+    may_yet_start = not has_ended and unreached.reason in ("no_python", "nodes")
+    return Unmonitored(tone="neutral" if may_yet_start else "warning", title=title, advice=advice)
 
 
 def lull_of(snapshot: Snapshot, now: float) -> Verdict | None:

@@ -111,7 +111,7 @@ def _trim_rollups(
     # A width is first put out of use and then removed, so no chart is drawn from half of it.
     if begun := connection.execute(candidates.where(too_fine).limit(1)).first():
         freed = _delete_rollups(connection, begun.key, rollups.c.width < begun.finest_width)
-        _note_removal(connection, begun.key, freed)
+        connection.execute(_FREE, {"own_key": begun.key, "freed": freed})
         return True
     in_turn = candidates.where(due, rolled_up).order_by(runs.c.watched, detail, runs.c.heard_at)
     next_up = connection.execute(in_turn.limit(SLICE_ROWS)).all()
@@ -119,7 +119,8 @@ def _trim_rollups(
         _delete_all_rollups(connection, whole)
     elif next_up:
         coarser = [width for width in WIDTHS[1:] if width > next_up[0].finest_width]
-        _note_removal(connection, next_up[0].key, 0, finest_width=min(coarser, default=_GONE))
+        own = series.update().where(series.c.key == next_up[0].key)
+        connection.execute(own.values(finest_width=min(coarser, default=_GONE)))
     return bool(next_up)
 
 
@@ -153,10 +154,3 @@ def _delete_rollups(
     sizes = connection.scalars(some.with_only_columns(sa.func.length(rollups.c.data))).all()
     connection.execute(rollups.delete().where(sa.tuple_(*rollups.primary_key).in_(some)))
     return sum(int(size) + ROW_BYTES for size in sizes)
-
-
-def _note_removal(
-    connection: sa.Connection, series_key: int, freed_bytes: int, **marks: object
-) -> None:
-    own = series.update().where(series.c.key == series_key)
-    connection.execute(own.values(stored_bytes=series.c.stored_bytes - freed_bytes, **marks))
