@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import sqlite3
 import subprocess
@@ -154,6 +155,16 @@ def test_nothing_is_lost_with_a_deleted_database(new_server, new_job, pattern):
     home = {"STALLWATCH_HOME": job.folder / "home"}
     new_job(server).start("stallwatch", "sync", monitored=False, **home).wait()
     assert [row["step"] for row in server.steps(job.name)] == [*range(1, 11)]
+
+
+@pytest.mark.slow
+def test_the_server_raises_its_soft_limit_on_files(tmp_path, cleanup):
+    program = tmp_path / "limited"
+    program.write_text(f'#!/bin/sh\nulimit -Sn 256\nexec {BIN / "stallwatch"} "$@"\n')
+    program.chmod(0o755)
+    server = cleanup(Server(tmp_path, program=program))
+    soft, hard = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+    assert soft == hard > 256
 
 
 def test_with_few_files_agents_are_told_why_and_pages_and_alerts_still_work(
