@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import output, restart
 from benchmarks.agent import (
+    calls,
     capture,
     cuda,
     exit_delay,
@@ -25,13 +26,14 @@ from benchmarks.server import (
     charts,
     crowd,
     deletion,
-    hang,
     ingest,
+    page,
     run_list,
     stored_run,
     team,
     trimming,
     verdict,
+    wide,
 )
 
 Row = Callable[[Path], Iterator[Figure]]
@@ -50,18 +52,21 @@ ROWS: dict[str, Row] = {
     "slowdown": _on_stage(slowdown.measure),
     "capture": _on_stage(capture.measure),
     "cuda": _on_stage(cuda.measure),
+    "calls": calls.measure,
     "memory": memory_lines.measure,
     "footprint": _on_stage(footprint.measure),
+    "idle": _on_stage(footprint.measure_slow),
     "start": _on_stage(start_up.measure),
     "exit": exit_delay.measure,
     "output": output.measure,
     "ingest": ingest.measure,
-    "limit": ingest.find_limit,
+    "direct": ingest.measure_without_relays,
+    "wide": wide.measure,
+    "page": page.measure,
     "charts": charts.measure,
     "runs": run_list.measure,
     "delete": deletion.measure,
     "trim": trimming.measure,
-    "hang": hang.measure,
     "crowd": crowd.measure,
     "restart": restart.measure,
     "verdict": verdict.measure,

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
+import time
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
@@ -33,11 +37,14 @@ class Rows:
         """``at`` is on the monotonic clock. With no ``lane``, it is this rank's, or its part's."""
         self._waiting.append(((kind, lane, part), at, step, values))
 
-    def take(self, rank: int, origin: float) -> list[list[Table]]:
-        """The tables for one batch or, where they would not fit a message, for several."""
+    def take(self, rank: int, origin: float, span_s: int = 1) -> list[list[Table]]:
+        """The tables for one batch or, where they would not fit a message, for several.
+
+        A lane's readings from each ``span_s`` seconds become one, once those are all there.
+        """
         batches: list[list[Table]] = [[]]
         cells = 0
-        for table in self._take_tables(rank, origin):
+        for table in self._take_tables(rank, origin, span_s):
             size = len(table.at_s) * (len(table.columns) + 2)
             if batches[-1] and (cells + size > MAX_CELLS or len(batches[-1]) == MAX_TABLES):
                 batches.append([])
@@ -46,16 +53,19 @@ class Rows:
             cells += size
         return batches
 
-    def _take_tables(self, rank: int, origin: float) -> list[Table]:
-        grouped = defaultdict(list)
+    def _take_tables(self, rank: int, origin: float, span_s: int) -> list[Table]:
+        grouped: defaultdict[Any, list[Any]] = defaultdict(list)
         for _ in range(len(self._waiting)):
-            place, at, step, values = self._waiting.popleft()
-            grouped[place].append((at, step, values))
+            place, *row = self._waiting.popleft()
+            grouped[place].append(row)
+        for place, rows in grouped.items():
+            if span_s > 1 and rows[0][1] is None:
+                grouped[place] = self._summaries(place, rows, span_s)
         tables = []
         for (kind, lane, part), all_rows in grouped.items():
             for start in range(0, len(all_rows), TABLE_ROWS):
-                times, steps, rows = zip(*all_rows[start : start + TABLE_ROWS], strict=True)
-                names = {name: None for row in rows for name in row if row[name] is not None}
+                times, steps, values = zip(*all_rows[start : start + TABLE_ROWS], strict=True)
+                names = {name: None for row in values for name in row if row[name] is not None}
                 for first in range(0, len(names), MAX_COLUMNS):
                     some = list(names)[first : first + MAX_COLUMNS]
                     tables.append(
@@ -63,8 +73,34 @@ class Rows:
                             kind,
                             str(WorkerLane(rank, part)) if lane is None else lane,
                             at_s=[max(at - origin, 0.0) for at in times],
-                            columns={name: [row.get(name) for row in rows] for name in some},
+                            columns={name: [row.get(name) for row in values] for name in some},
                             steps=None if steps[0] is None else list(steps),
                         )
                     )
         return tables
+
+    def _summaries(self, place: object, rows: list[Any], span_s: int) -> list[Any]:
+        current, summaries = time.monotonic() // span_s, []
+        for span, group in itertools.groupby(rows, lambda row: row[0] // span_s):
+            own = list(group)
+            if span >= current and own[-1][0] % span_s < span_s - 1:
+                self._waiting.extendleft((place, *row) for row in reversed(own))
+            else:
+                summaries.append((own[-1][0], None, _summary([values for _, _, values in own])))
+        return summaries
+
+
+def _summary(readings: list[Row]) -> Row:
+    """Means, but for counters and peaks their last value, and for flags all that were set."""
+    summary: Row = {}
+    for name in {name: None for reading in readings for name in reading}:
+        values = [value for reading in readings if (value := reading.get(name)) is not None]
+        if not values:
+            continue
+        if name == "throttle_reasons":
+            summary[name] = functools.reduce(operator.or_, map(int, values))
+        elif name.endswith("_total") or name == "peak_mib":
+            summary[name] = values[-1]
+        else:
+            summary[name] = sum(values) / len(values)
+    return summary

@@ -54,6 +54,12 @@ def parse_output(text: str) -> str:
     return text
 
 
+def parse_relay(text: str) -> str:
+    if text not in ("auto", "on", "off"):
+        raise ValueError("expected auto, on or off")
+    return text
+
+
 def parse_captures(text: str) -> str:
     words = text.lower().replace(",", " ").split()
     if words != ["none"] and not (words and set(words) <= set(CAPTURES)):
@@ -76,6 +82,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "spool_mib": functools.partial(parse_amount, "MiB"),
     "memory_lines": parse_memory_lines,
     "output": parse_output,
+    "relay": parse_relay,
 }
 
 
@@ -95,6 +102,7 @@ class Settings:
     output: str | None = None  # None is on
     captures: str | None = None  # None allows all
     on_fault: str | None = None
+    relay: str | None = None  # None is auto
 
     @classmethod
     def read(cls, overrides: Mapping[str, object] | None = None) -> Settings:

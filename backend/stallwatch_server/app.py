@@ -144,9 +144,11 @@ def _start_tasks(
         settings.max_size_gib * 2**30,
     )
 
-    judging = rounds.Rounds(database, services.judge, services.lag)
+    judging = rounds.Rounds(services.judge, services.lag, settings)
     watch = lag_watch.LagWatch(services.lag, writer, presence.name, settings.behind_after)
-    folder = folding.Folder(database, writer)
+    folder = folding.Folder(
+        database, writer, presence.is_mine, lambda: clock.now() < services.lag.hurried_until
+    )
 
     def trim() -> bool:
         if not presence.is_mine("retention"):
@@ -167,11 +169,7 @@ def _start_tasks(
         PeriodicTask("check-in", CHECK_IN_INTERVAL_S, presence.check_in),
         PeriodicTask("judge", rounds.INTERVAL_S, judging.judge_due),
         PeriodicTask("lag", lag_watch.INTERVAL_S, lambda: watch.check(clock.now())),
-        PeriodicTask(
-            "rollup",
-            folding.INTERVAL_S,
-            lambda: presence.is_mine("rollups") and folder.fold_slice(),
-        ),
+        PeriodicTask("rollup", folding.INTERVAL_S, folder.fold_slice),
         PeriodicTask("retention", RETENTION_INTERVAL_S, trim, first_after_s=1),
         PeriodicTask(
             "GPU survey",

@@ -14,6 +14,7 @@ REMEMBERED_S = 5.0  # a wait that has ended says how long the next may be
 class Lag:
     def __init__(self, writer: Writer) -> None:
         self.judged_until: float | None = None  # when the run that has waited longest fell due
+        self.hurried_until = 0.0  # a very large run may be hanging, and upkeep should wait
         self.loop_due_at: float | None = None  # when the event loop should next come round
         self.behind_s: float | None = None  # the worst of the episode, while people are told of one
         self._writer = writer
@@ -32,7 +33,7 @@ class Lag:
 
     def seconds(self, now: float) -> float:
         """Of the slowest part: reading, storing or judging."""
-        return max(self._storing_s(now), now - (self.judged_until or now))
+        return max(self.storing_s(now), now - (self.judged_until or now))
 
     def unheard_s(self, now: float) -> float:
         """For how much of the time up to ``now`` a job's word may still wait to be stored.
@@ -40,7 +41,7 @@ class Lag:
         The moment that this leaves never moves back: a rank that counts as silent stays so until
         it speaks.
         """
-        wait_s, waits = self._storing_s(now), self._waits
+        wait_s, waits = self.storing_s(now), self._waits
         while waits and waits[-1][1] <= wait_s:
             waits.pop()
         waits.append((now, wait_s))
@@ -51,5 +52,5 @@ class Lag:
         self._heard_until = max(self._heard_until, now - unheard_s)
         return now - self._heard_until
 
-    def _storing_s(self, now: float) -> float:
+    def storing_s(self, now: float) -> float:
         return self._writer.waited_s + max(now - (self.loop_due_at or now), 0.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import sqlalchemy as sa
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
+from stallwatch._core import pacing
 from stallwatch_server import open_files
 from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.future_bridge import FutureBridge
@@ -23,6 +25,8 @@ from stallwatch_server.store.writer import Writer
 from stallwatch_server.tasks import PeriodicTask
 
 T = TypeVar("T")
+MESSAGES_PER_S = 200  # beyond this, healthy agents are asked to report less often
+BUNDLED_PER_MESSAGE = 4  # so many batches cost as much as the message that brings them
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Services:
     agent_sockets: int = 0
     connected_pages: int = 0
     open_requests: int = 0
+    joined_at: float = 0.0  # when an agent last connected, on the monotonic clock
     used_at: float = field(default_factory=time.monotonic)  # by an agent or a browser
 
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
@@ -59,6 +64,13 @@ class Services:
         # Further processes on a connection need no file.
         if not for_agents and self.agent_sockets > open_files.room_for_agents():
             raise RefusedError(open_files.shortage(), retry=True)
+
+    @property
+    def batch_interval_s(self) -> int:
+        """What it asks of its agents. Most of a batch's cost is the same however much it holds."""
+        load = self.agent_sockets + self.connected_agents / BUNDLED_PER_MESSAGE
+        longest_s = min(pacing.LONGEST_INTERVAL_S, int(self.settings.no_contact_after // 3))
+        return max(min(math.ceil(load / MESSAGES_PER_S), longest_s), 1)
 
     def note_use(self) -> None:
         self.used_at = time.monotonic()

@@ -109,7 +109,7 @@ class Settings(BaseSettings, Thresholds):
     keep_rollups_days: float = Field(365, gt=0)
     max_size_gib: float = Field(10, gt=0)
     behind_after: float = Field(10, gt=0, le=1e9)  # seconds of lag
-    max_agents: int = Field(8192, gt=0)
+    max_agents: int = Field(32_768, gt=0)
     idle_exit: float = Field(3600, gt=0)  # seconds; only for a server that `run` started
 
     @field_validator("port", mode="before")

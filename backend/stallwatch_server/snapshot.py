@@ -11,18 +11,18 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwatch._core import wire
+from stallwatch._core import pacing, wire
 from stallwatch._core.columns import Column, LoggedName, SeriesKind
 from stallwatch._core.findings import Suspect
 from stallwatch._core.places import Place, describe_places
 
-FRESH_S = 5.0  # an older status says nothing about now
+FRESH_S = 5.0  # of a status that comes every second
 TIME_SPAN_S = 300  # of a window over time
 
 ColumnName = Column | LoggedName
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would take three times as long to make one
 class Process:
     """A rank or a launcher, with its latest reports. Times are on the server's clock."""
 
@@ -78,8 +78,13 @@ class Process:
             return None
         return "suspended" if said == "stopped" else said  # see wire.SUSPENDED
 
+    @property
+    def fresh_s(self) -> float:
+        """For how long its word says something about now."""
+        return FRESH_S + min(self.status.interval_s, pacing.LONGEST_INTERVAL_S) - 1
+
     def is_fresh(self, report: str, now: float) -> bool:
-        return now - self.received_at.get(report, -np.inf) <= FRESH_S
+        return now - self.received_at.get(report, -np.inf) <= self.fresh_s
 
     def excusing(self, unheard_s: float, now: float) -> Process:
         if self.has_ended:

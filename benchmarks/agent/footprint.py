@@ -13,9 +13,11 @@ from benchmarks.figures import Figure
 from benchmarks.processes import cpu_s, rss_mb
 
 USUAL = Workload(blocks=8, width=128, device_ms=99)
+SLOW = Workload(blocks=8, width=128, device_ms=30_000)
 FAST = Workload(blocks=12, width=128)
 TINY = Workload(blocks=1, width=2)
 MILLION, READINGS = 1_000_000, 100
+TARGET_SLOW_PERCENT = 0.3
 TARGET_PERCENT, TARGET_MB, FLAT_MB = 0.5, 40, 2
 
 
@@ -48,6 +50,18 @@ def measure(stage: Stage) -> Iterator[Figure]:
         f"{early_mb:+.1f} MB in the first half, {late_mb:+.1f} MB in the second",
         f"flat: under {FLAT_MB} MB in the second",
         late_mb < FLAT_MB,
+    )
+
+
+def measure_slow(stage: Stage) -> Iterator[Figure]:
+    with stage.job(SLOW, "run") as job:
+        # Until it has seen a few steps, the watchdog takes each for a stall.
+        percent, _ = _background_cpu(job, job.train(3).pid, steps=2)
+    yield Figure(
+        "Agent's threads and witness with steps of 30 s",
+        f"{percent:.2f}% of a core",
+        f"{TARGET_SLOW_PERCENT}%",
+        percent <= TARGET_SLOW_PERCENT,
     )
 
 

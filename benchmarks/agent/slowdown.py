@@ -12,7 +12,7 @@ from benchmarks.figures import Estimate, Figure
 WORKLOAD = Workload(blocks=8, width=128, device_ms=97, ddp_ranks=2)
 PROCESS_SETS, PAIRS_PER_SET = 4, 40
 BLOCK_STEPS = 10  # a second, so that each block holds a round of the agent's own work
-TARGET_PERCENT = 0.2
+TARGET_PERCENT = 0.1
 
 
 def measure(stage: Stage) -> Iterator[Figure]:

@@ -17,7 +17,7 @@ WORKLOAD = Workload(blocks=8, width=128, ddp_ranks=1)
 # Two processes that run the same code differ by some microseconds a step, so each set is a sample.
 PROCESS_SETS = 5
 ROUNDS, BLOCK_STEPS, WARM_UP_STEPS = 40, 64, 256
-TARGET_SHARE = 0.2
+TARGET_SHARE = 0.15
 
 
 def measure(stage: Stage) -> Iterator[Figure]:

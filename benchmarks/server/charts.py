@@ -11,10 +11,11 @@ import numpy as np
 
 from benchmarks.figures import Figure
 from benchmarks.processes import Server, serving
-from benchmarks.server.fleet import fleet_of
+from benchmarks.server.fleet import Shape, fleet_of
 from benchmarks.server.history import add_run, filling
-from benchmarks.server.ingest import RANKS, WARM_UP_S
+from benchmarks.server.ingest import RANKS
 from benchmarks.server.traffic import STEPS_PER_S
+from benchmarks.server.trial import WARM_UP_S
 
 # Ranks, steps, and the last seconds that are stored as finely as live ones.
 RUNS = {"long": (8, 1_000_000, 1000), "wide": (1024, 10_000, 100), "tenth": (8, 100_000, 1000)}
@@ -24,7 +25,7 @@ CHARTS = {
     "phases and lateness": ("anatomy", {}),
 }
 REQUESTS, SHORTEST_ZOOM_S = 60, 10
-TARGET_MS, TARGET_UNDER_INGEST_MS = 100, 200
+TARGET_MS, TARGET_UNDER_INGEST_MS = 100, 150
 
 
 def measure(folder: Path) -> Iterator[Figure]:
@@ -33,7 +34,7 @@ def measure(folder: Path) -> Iterator[Figure]:
     with serving(folder) as server:
         for name, ended_at in ends.items():
             yield _figure(server, name, ended_at, "", TARGET_MS)
-        with fleet_of(RANKS, [server.url]):
+        with fleet_of(Shape(RANKS), [server.url]):
             time.sleep(WARM_UP_S)
             for name in ("long", "wide"):
                 yield _figure(server, name, ends[name], " under ingest", TARGET_UNDER_INGEST_MS)

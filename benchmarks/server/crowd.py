@@ -1,4 +1,4 @@
-"""A hang in one of many runs of one rank each, which cost far more than as many ranks of one."""
+"""Many runs of one rank each, as in a sweep. They cost far more than as many ranks of one run."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.figures import Figure
-from benchmarks.server.hang import TARGET_S, time_to_webhook_s
+from benchmarks.server.fleet import Shape
+from benchmarks.server.ingest import hang_figure
+from benchmarks.server.trial import TARGET_DELAY_S, trial
 
-RUNS, TRAINING_S, TRIALS = 200, 30, 3
+RUNS, MEASURED_S = 1000, 600
+TARGET_PERCENT = 50
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    times_s = [
-        time_to_webhook_s(folder / str(trial), RUNS, TRAINING_S, apart=True)
-        for trial in range(TRIALS)
-    ]
+    with trial(folder, Shape(RUNS, "runs")) as running:
+        load, hang_s = running.bear(MEASURED_S), running.hang_to_webhook_s()
     yield Figure(
-        f"A hang in one of {RUNS} one-rank runs, onset to webhook",
-        f"{min(times_s):.1f} to {max(times_s):.1f} s",
-        f"{TARGET_S} s",
-        max(times_s) <= TARGET_S,
+        f"{RUNS:,} one-rank runs, for {MEASURED_S // 60} minutes",
+        str(load),
+        f"{TARGET_PERCENT}%, {TARGET_DELAY_S:.0f} s",
+        load.percent <= TARGET_PERCENT and load.delay_s < TARGET_DELAY_S,
     )
+    yield hang_figure(hang_s)

@@ -1,9 +1,11 @@
-"""Many ranks, each with a websocket of its own, played from one process."""
+"""Many ranks, played from one process."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
+import math
 import multiprocessing
 import random
 import resource
@@ -11,16 +13,25 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from websockets.asyncio.client import ClientConnection, connect
 
-from benchmarks.server.traffic import Rank
-from stallwatch._core import wire
+from benchmarks.server.traffic import GPUS_PER_HOST, STEPS_PER_S, Rank
+from stallwatch._core import bundles, pacing, wire
+from stallwatch._core.limits import DEFAULT_STALL_AFTER_S
 
 RUN_ID = "fleet"
 JOINING_AT_ONCE = 128
 ANSWER_LIMIT_S = 180
+LOOK_AFTER_S, ENTRIES_AFTER_S = 2.0, 0.25  # as in the agent's watchdog
+
+
+class Shape(NamedTuple):
+    ranks: int
+    # Who has a connection: each host's relay, each rank, or each rank as a run of its own.
+    links: Literal["hosts", "ranks", "runs"] = "hosts"
+    steps_per_s: int = STEPS_PER_S
 
 
 class Fleet:
@@ -45,12 +56,10 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def fleet_of(size: int, urls: Sequence[str], apart: bool = False) -> Iterator[Fleet]:
-    """Yields once every rank has joined one of the servers. ``apart``, each is a run of its own."""
+def fleet_of(shape: Shape, urls: Sequence[str]) -> Iterator[Fleet]:
+    """Yields once every rank has joined one of the servers."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(
-        target=_play, args=(size, urls, apart, theirs)
-    )
+    process = multiprocessing.get_context("spawn").Process(target=_play, args=(shape, urls, theirs))
     process.start()
     theirs.close()
     try:
@@ -61,41 +70,54 @@ def fleet_of(size: int, urls: Sequence[str], apart: bool = False) -> Iterator[Fl
         process.join()
 
 
-def _play(size: int, urls: Sequence[str], apart: bool, channel: Connection) -> None:
+def _play(shape: Shape, urls: Sequence[str], channel: Connection) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    asyncio.run(_Player(size, apart).play(urls, channel))
+    gc.disable()  # its pauses would pass for the server's
+    asyncio.run(_Player(shape).play(urls, channel))
 
 
 class _Player:
-    def __init__(self, size: int, apart: bool) -> None:
-        self._apart = apart
+    def __init__(self, shape: Shape) -> None:
+        self._shape, pace = shape, shape.steps_per_s
+        world_size = 1 if shape.links == "runs" else shape.ranks
+        self._is_small = world_size <= pacing.DETAILED_RANKS
+        self._interval_s = 1  # until a server asks for more
         self._ranks = [
-            Rank(f"{RUN_ID}-{n}", n, 1) if apart else Rank(RUN_ID, n, size) for n in range(size)
+            Rank(f"{RUN_ID}-{n}" if shape.links == "runs" else RUN_ID, n, world_size, pace)
+            for n in range(shape.ranks)
         ]
-        self._unanswered: list[deque[tuple[int, float]]] = [deque() for _ in range(size)]
+        # By process id: the number of each batch, and when it was sent.
+        self._unanswered = {rank.process_id: deque[tuple[int, float]]() for rank in self._ranks}
         self._delays_s: list[float] = []
         self._origin = time.monotonic()
-        self._culprit, self._onset = -1, float("inf")
+        self._joined, self._all_joined = 0, asyncio.Event()
+        self._culprit, self._training_since, self._onset = -1, math.inf, math.inf
 
     async def play(self, urls: Sequence[str], channel: Connection) -> None:
-        door = asyncio.Semaphore(JOINING_AT_ONCE)
-        joins = (self._join(rank, urls[rank.number % len(urls)], door) for rank in self._ranks)
-        links = list(zip(self._ranks, await asyncio.gather(*joins), strict=True))
+        door, size = asyncio.Semaphore(JOINING_AT_ONCE), 1
+        if self._shape.links == "hosts":
+            size = GPUS_PER_HOST
+        groups = [self._ranks[first : first + size] for first in range(0, len(self._ranks), size)]
+        links = (self._link(own, urls[n % len(urls)], door) for n, own in enumerate(groups))
+        await asyncio.gather(self._begin_training(channel), *links)
+
+    async def _begin_training(self, channel: Connection) -> None:
+        await self._all_joined.wait()
+        self._training_since = time.monotonic()
         asyncio.get_running_loop().add_reader(channel, self._obey, channel)
-        await asyncio.gather(*(work(*link) for link in links for work in (self._send, self._hear)))
 
     def _obey(self, channel: Connection) -> None:
         now = time.monotonic()
         if (culprit := channel.recv()) is None:
-            awaited_s = [now - at for sent in self._unanswered for _, at in sent]
+            awaited_s = [now - at for sent in self._unanswered.values() for _, at in sent]
             channel.send(self._delays_s + awaited_s)
             self._delays_s = []
         else:
             self._culprit, self._onset = culprit, now
             channel.send(now)
 
-    async def _join(self, rank: Rank, url: str, door: asyncio.Semaphore) -> ClientConnection:
+    async def _link(self, ranks: list[Rank], url: str, door: asyncio.Semaphore) -> None:
         async with door:
             link = await connect(
                 url.replace("http", "ws") + wire.INGEST_PATH,
@@ -103,31 +125,70 @@ class _Player:
                 proxy=None,
                 open_timeout=ANSWER_LIMIT_S,
             )
-            await link.send(wire.encode(rank.hello(time.monotonic() - self._origin)))
-            await link.recv()
-        return link
+            for rank in ranks:
+                await link.send(wire.encode(rank.hello(time.monotonic() - self._origin)))
+            for _ in ranks:
+                await link.recv()
+        self._joined += len(ranks)
+        if self._joined == len(self._ranks):
+            self._all_joined.set()
+        await asyncio.gather(self._report(ranks, link), self._hear(ranks[0].process_id, link))
 
-    async def _send(self, rank: Rank, link: ClientConnection) -> None:
-        due = time.monotonic() + random.Random(rank.number).random()
+    async def _report(self, ranks: list[Rank], link: ClientConnection) -> None:
+        """At the pace of the real agent, whose thread wakes once a second."""
+        chance = random.Random(ranks[0].number)
+        tick, due = chance.randrange(pacing.LONGEST_INTERVAL_S), time.monotonic() + chance.random()
+        has_looked = False
         while True:
             await asyncio.sleep(due - time.monotonic())
-            due, now = due + 1, time.monotonic()
-            at_s = now - self._origin
-            if now < self._onset or (self._apart and rank.number != self._culprit):
-                batch = rank.training(at_s)
+            tick, due = tick + 1, due + 1
+            hung_s = time.monotonic() - self._onset
+            if self._shape.links == "runs" and ranks[0].number != self._culprit:
+                hung_s = -math.inf
+            if hung_s >= LOOK_AFTER_S and not has_looked:
+                has_looked = True
+                await self._send(ranks, link, hung_s, with_entries=False)
+                await asyncio.sleep(ENTRIES_AFTER_S)
+                await self._send(ranks, link, hung_s + ENTRIES_AFTER_S, with_entries=True)
+            elif tick % self._interval_s == 0 or (has_looked and self._is_small):
+                await self._send(ranks, link, hung_s)
+            elif 0 <= hung_s - DEFAULT_STALL_AFTER_S < 1 and (
+                stuck := [rank for rank in ranks if rank.number == self._culprit]
+            ):
+                await self._send(stuck, link, hung_s)  # it has passed its own limit
+
+    async def _send(
+        self,
+        ranks: list[Rank],
+        link: ClientConnection,
+        hung_s: float,
+        with_entries: bool | None = None,
+    ) -> None:
+        """``with_entries`` is None where no stacks are sent."""
+        now, bundler = time.monotonic(), bundles.Bundler() if self._shape.links == "hosts" else None
+        trained_s = max((now if hung_s < 0 else self._onset) - self._training_since, 0)
+        at_s, step = now - self._origin, int(trained_s * self._shape.steps_per_s)
+        for rank in ranks:
+            rank.interval_s = self._interval_s
+            if hung_s < 0:
+                # Whole seconds of steps, so that few sizes of table have to be made up.
+                pace = self._shape.steps_per_s
+                seconds = min((step - rank.step) // pace, pacing.LONGEST_INTERVAL_S + 1)
+                batch = rank.training(at_s, seconds, bundler)
             else:
-                rank.step = self._last_step
-                batch = rank.hanging(at_s, now - self._onset, rank.number == self._culprit)
-            self._unanswered[rank.number].append((rank.seq, now))
-            await link.send(wire.encode(batch))
+                rank.step, is_culprit = step, rank.number == self._culprit
+                stall = None if with_entries is None else rank.stall(is_culprit, with_entries)
+                batch = rank.hanging(at_s, hung_s, is_culprit, stall, bundler)
+            self._unanswered[rank.process_id].append((rank.seq, now))
+        await link.send(wire.encode(batch if bundler is None else bundler.bundle()))
 
-    @property
-    def _last_step(self) -> int:
-        return self._ranks[self._culprit].step
-
-    async def _hear(self, rank: Rank, link: ClientConnection) -> None:
-        sent = self._unanswered[rank.number]
-        while isinstance(ack := wire.decode_from_server(await link.recv(False)), wire.Ack):
-            while sent and sent[0][0] <= ack.seq:
-                self._delays_s.append(time.monotonic() - sent.popleft()[1])
-        raise RuntimeError(f"the server said {ack}")
+    async def _hear(self, first_id: str, link: ClientConnection) -> None:
+        while True:
+            answer, now = wire.decode_from_server(await link.recv(False)), time.monotonic()
+            if not isinstance(answer, (wire.Ack, wire.Acks)):
+                raise RuntimeError(f"the server said {answer}")
+            for ack in answer.acks if isinstance(answer, wire.Acks) else [answer]:
+                self._interval_s = ack.interval_s
+                sent = self._unanswered[ack.process_id or first_id]
+                while sent and sent[0][0] <= ack.seq:
+                    self._delays_s.append(now - sent.popleft()[1])

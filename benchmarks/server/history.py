@@ -20,7 +20,7 @@ from stallwatch_server.store.ingest.registration import register
 from stallwatch_server.store.schema import attempts, runs
 from stallwatch_server.store.series import rollups
 from stallwatch_server.store.series.catalog import Catalog
-from stallwatch_server.store.series.packing import STEP_AXIS, PackedTable
+from stallwatch_server.store.series.packing import PackedTable
 
 COMMITS_PER_S = 4
 BULK_RANK_SECONDS = 32_768
@@ -65,8 +65,8 @@ def add_run(connection: sa.Connection, run_id: str, size: int, steps: int, fine_
 
 
 def _repeated(table: PackedTable, seconds: int) -> PackedTable:
-    has_steps = table.header.axis == STEP_AXIS
-    rows = np.frombuffer(table.rows).reshape(STEPS_PER_S if has_steps else 1, -1)
+    header, lane, packed = table
+    rows = np.frombuffer(packed).reshape(STEPS_PER_S if header.has_steps else 1, -1)
     advance = np.zeros(rows.shape[1])
-    advance[:2] = 1, STEPS_PER_S * has_steps
-    return table._replace(rows=(rows + np.arange(seconds)[:, None, None] * advance).tobytes())
+    advance[:2] = 1, STEPS_PER_S * header.has_steps
+    return header, lane, (rows + np.arange(seconds)[:, None, None] * advance).tobytes()

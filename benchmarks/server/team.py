@@ -10,23 +10,31 @@ from pathlib import Path
 import psutil
 
 from benchmarks.figures import Figure
-from benchmarks.processes import serving
-from benchmarks.server.ingest import RANKS, TARGET_DELAY_S, bear
+from benchmarks.server.fleet import Shape
+from benchmarks.server.ingest import hang_figure
+from benchmarks.server.trial import MEASURED_S, TARGET_DELAY_S, WARM_UP_S, trial
 from support.postgres import Postgres
+
+SHAPE = Shape(8192, steps_per_s=1)
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    with contextlib.closing(Postgres(durable=True)) as postgres:
-        url, began_at = postgres.empty_database(), time.monotonic()
-        with serving(folder, STALLWATCH_DB=url) as one, serving(folder, STALLWATCH_DB=url) as other:
-            load = bear([one, other], RANKS)
-            percent = 100 * _cpu_s_of_family(postgres.pid) / (time.monotonic() - began_at)
+    with (
+        contextlib.closing(Postgres(durable=True)) as postgres,
+        trial(folder, SHAPE, servers=2, STALLWATCH_DB=postgres.empty_database()) as running,
+    ):
+        time.sleep(WARM_UP_S)
+        before_s = _cpu_s_of_family(postgres.pid)
+        load = running.bear(warm_up_s=0)
+        percent = 100 * (_cpu_s_of_family(postgres.pid) - before_s) / MEASURED_S
+        hang_s = running.hang_to_webhook_s()
     yield Figure(
-        f"Two servers on PostgreSQL, {RANKS:,} ranks",
+        f"Two servers on PostgreSQL, {SHAPE.ranks:,} ranks",
         f"{load}; PostgreSQL {percent:.0f}% more",
         f"p99 {TARGET_DELAY_S:.0f} s",
         load.delay_s < TARGET_DELAY_S,
     )
+    yield hang_figure(hang_s)
 
 
 def _cpu_s_of_family(pid: int) -> float:

@@ -2,7 +2,7 @@
 
 Run it with a new number when a format changes:
 
-    PYTHONPATH=tests python tests/compatibility/record.py 5
+    PYTHONPATH=tests python tests/compatibility/record.py 6
 """
 
 import contextlib
@@ -18,19 +18,22 @@ import tarfile
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 from stallwatch._core import wire
+from stallwatch._core.bundles import Bundler
 from stallwatch._settings import Settings
 from stallwatch._spool.spool import Spool, spool_folder
-from support.agents import agent
+from stallwatch_server.store.series import writing
+from support.agents import agent, step_table
 from support.basics import ROOT, wait_for
 from support.driver import install_driver
 from support.jobs import Job
-from support.recordings import FORMATS, RUN_ID, public_view, say_again
+from support.recordings import FORMATS, IN_PARCELS, RUN_ID, public_view, say_again
 from support.server import Server
 from support.storage import Store
 
@@ -104,11 +107,25 @@ def keep_database(conversation, scratch, folder):
         expected = public_view(server)
     with contextlib.closing(Store(f"sqlite:///{server.home}/stallwatch.db")) as store:
         store.fold()
+        with mock.patch.object(writing, "CROWD_ATTEMPTS", 1):
+            store.send(store.join(IN_PARCELS), step_table(0, [1, 2]), ending=wire.Ending())
+        expected["steps_in_parcels"] = [1, 2]
         expected["token"] = store.token("viewer")
     with contextlib.closing(sqlite3.connect(server.home / "stallwatch.db")) as database:
         database.executescript(f"DELETE FROM servers; VACUUM INTO '{scratch}/kept.db'")
     (folder / "database.xz").write_bytes(lzma.compress((scratch / "kept.db").read_bytes()))
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+def as_bundles(conversation):
+    """The agents' side, as a relay would have passed it on."""
+    for number, sender, payload in conversation:
+        message = wire.decode_from_agent(payload) if sender == "agent" else None
+        if isinstance(message, wire.Batch):
+            (bundler := Bundler()).add(message)
+            message = bundler.bundle()
+        if message is not None:
+            yield [number, sender, wire.encode(message)]
 
 
 def keep_spool(conversation, scratch, folder):
@@ -130,5 +147,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         heard = overhear(Path(temporary))
         (kept / "conversation.xz").write_bytes(lzma.compress(wire.encode(heard)))
+        (kept / "bundles.xz").write_bytes(lzma.compress(wire.encode(list(as_bundles(heard)))))
         keep_database(heard, Path(temporary), kept)
         keep_spool(heard, Path(temporary), kept)

@@ -8,7 +8,14 @@ import msgspec
 import pytest
 
 from support.basics import wait_for
-from support.recordings import FORMATS, RUN_ID, public_view, read_conversation, say_again
+from support.recordings import (
+    FORMATS,
+    IN_PARCELS,
+    RUN_ID,
+    public_view,
+    read_conversation,
+    say_again,
+)
 
 
 @pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda folder: folder.name)
@@ -47,6 +54,8 @@ def test_the_database_opens_whole(kept, expected, new_server, tmp_path):
     rolled_up = server.get(f"/api/ui/runs/{RUN_ID}/series/steps", column="step_ms", points=1)
     highest = max(max(line["high"]) for line in rolled_up["columns"]["step_ms"]["lines"])
     assert highest == pytest.approx(max(row["step_ms"] for row in server.steps(RUN_ID)), abs=1e-3)
+    if steps := expected.get("steps_in_parcels"):
+        assert [row["step"] for row in server.steps(IN_PARCELS)] == steps
 
 
 def test_the_conversation_is_accepted(kept, expected, new_server):
@@ -57,6 +66,13 @@ def test_the_conversation_is_accepted(kept, expected, new_server):
     assert {a.get("seq") for a in answers} == {a.get("seq") for a in then}
     assert {answer["type"] for answer in answers} == {"welcome", "ack"}
     assert_tells_the_same_story(server, expected)
+
+
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("*/bundles.xz")), ids=lambda p: p.parent.name)
+def test_the_bundles_are_accepted(path, new_server):
+    server, bundles = new_server(), msgspec.msgpack.decode(lzma.decompress(path.read_bytes()))
+    assert {answer["type"] for answer in say_again(server, bundles)} == {"welcome", "acks"}
+    assert_tells_the_same_story(server, json.loads(path.with_name("expected.json").read_text()))
 
 
 def test_the_spool_uploads(kept, expected, new_server, new_job, tmp_path):

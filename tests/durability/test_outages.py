@@ -22,7 +22,7 @@ HURRIED_JOB = """
 import os, time, stallwatch
 from stallwatch._link import link, outbox
 from stallwatch._monitor import lifecycle, monitor
-monitor.BATCH_INTERVAL_S = link.FIRST_RETRY_S = link.LONGEST_RETRY_S = outbox.LATE_S = 0.02
+monitor.TICK_S = link.FIRST_RETRY_S = link.LONGEST_RETRY_S = outbox.LATE_S = 0.02
 outbox.KEPT_BYTES = 1000  # so that what is resent comes from the disk
 stallwatch.init()
 steps = 0

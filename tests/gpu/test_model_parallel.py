@@ -96,3 +96,44 @@ def test_megatron_is_timed_and_its_stuck_rank_is_placed(job, server):
     for row in rows:
         assert min(row["stage_wait_ms"], row["tensor_wait_ms"]) > 0
         assert row["stage_wait_ms"] + row["tensor_wait_ms"] == pytest.approx(row["wait_ms"], abs=50)
+
+
+DEEP_JOB = """
+    import itertools, threading
+    from gpu.device import *
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            if RANK == 1 and self is model[-5] and number % 7 and Path("stick").exists():
+                threading.Event().wait()  # <- here
+            spin(0.2 + 0.6 * RANK)
+            dist.all_reduce(x.detach())
+            return x + 1
+
+    model, optimizer, batch = prepare(RANK)
+    model = nn.Sequential(model, *(Layer() for _ in range(40)))
+    dist.init_process_group("nccl")
+    for number in itertools.count(1):
+        step(model, optimizer, batch).item()
+"""
+
+
+@pytest.mark.gpus(2)
+def test_a_deep_models_short_steps_are_sampled_and_still_show_who_is_slow_or_stuck(job, server):
+    job.write(DEEP_JOB).start(*torchrun(2), flags=["--stall-after", "4"])
+
+    def suspects(kind):
+        found = job.until(lambda: [f for f in server.alarms(job.name) if f["kind"] == kind])[0]
+        return [suspect["rank"] for suspect in found["suspects"]], found["location"]
+
+    assert suspects("straggler")[0] == [1]
+    rows = server.steps(job.name)
+    unsplit = [row for row in rows if row["unsplit_ms"] is not None]
+    assert {row["rank"] for row in unsplit} == {0, 1}
+    assert all(row["step"] % 7 and row["wait_ms"] is None for row in unsplit)
+    for row in unsplit:
+        parts_ms = row["unsplit_ms"] + row["optimizer_ms"] + row["other_ms"]
+        assert parts_ms == pytest.approx(row["step_ms"], abs=0.01)
+    (job.folder / "stick").touch()
+    ranks, location = suspects("hang")
+    assert (ranks, location["line"]) == ([1], job.marked_line)

@@ -16,6 +16,7 @@ from stallwatch_server.diagnosis.judge import Judge
 from stallwatch_server.diagnosis.thresholds import Thresholds
 from stallwatch_server.lag import Lag
 from stallwatch_server.lag_watch import LagWatch
+from stallwatch_server.snapshot import Process
 from stallwatch_server.store import folding
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.records import alerts, findings
@@ -85,14 +86,74 @@ def test_of_200_runs_a_hang_is_judged_first_and_every_other_in_its_turn(store, m
     judge, order = Judge(store.database, store.writer, Thresholds(), 0), []
     judge_one = judge.judge
     judge.judge = lambda run, *times: order.append(run.id) or judge_one(run, *times)
-    judging = rounds.Rounds(store.database, judge, lag := Lag(store.writer))
+    judging = rounds.Rounds(judge, lag := Lag(store.writer), Thresholds())
     judging.judge_due()
     assert order == ["run-199", "run-0"]
     assert store.run("run-199").state == "hung"
-    assert lag.seconds(clock.now() + 60) >= 60
+    assert lag.seconds(clock.now() + 3600) >= 3000
     for _ in range(5):
         judging.judge_due()
     assert [name for name in order if len(name) == 5] == [f"run-{n}" for n in range(6)]
+
+
+class Crowd:
+    """Rounds over runs that each take a tenth of a second to judge, on a clock of their own."""
+
+    def __init__(self, store, monkeypatch, size):
+        self.store, self.now, self.order, self.cpu_s = store, 1000.0, [], 0.0
+        monkeypatch.setattr("stallwatch_server.store.writer.COMMIT_INTERVAL_S", 0)
+        monkeypatch.setattr(clock, "now", lambda: self.now)
+        monkeypatch.setattr(rounds, "time", types.SimpleNamespace(thread_time=lambda: self.cpu_s))
+        self.keys = [store.join(f"run-{number}", at=self.now) for number in range(size)]
+        judge = Judge(store.database, store.writer, Thresholds(), 0)
+        judge_one = judge.judge
+
+        def noted(run, *rest):
+            self.order.append(run.id)
+            self.cpu_s += 0.1
+            return judge_one(run, *rest)
+
+        judge.judge = noted
+        self.rounds = rounds.Rounds(judge, Lag(store.writer), Thresholds())
+
+    def judged_after(self, seconds, silent=()):
+        self.now, self.order = self.now + seconds, []
+        for key in set(self.keys) - set(silent):
+            self.store.send(key, at=self.now, status=HEALTHY)
+        self.rounds.judge_due()
+        return self.order
+
+
+NAN = wire.Status(9, non_finite={"loss": wire.NonFinite(8, 9, in_a_row=2)})
+
+
+@pytest.mark.parametrize(
+    "news",
+    [
+        {"ending": wire.Ending(exit_code=1)},
+        {"stall": STACKS},
+        {"status": STUCK},
+        {"status": NAN},
+        {"gpus": [wire.Gpu("a", 0, xids=[79])]},
+        None,
+    ],
+)
+def test_healthy_runs_wait_their_turn_and_one_with_news_or_silence_does_not(
+    store, monkeypatch, news
+):
+    crowd = Crowd(store, monkeypatch, 40)
+    assert len(crowd.judged_after(0)) == len(crowd.judged_after(3)) == 40
+    assert crowd.judged_after(3) == []
+    if news is not None:
+        store.send(crowd.keys[7], at=crowd.now, **news)
+    assert crowd.judged_after(11, silent=[] if news else crowd.keys[7:8]) == ["run-7"]
+    assert len(crowd.judged_after(30)) == 40
+
+
+def test_a_rank_that_reports_less_often_is_not_taken_for_silent():
+    for interval_s, is_fresh in ((1, False), (4, True)):
+        rank = Process(status=wire.Status(interval_s=interval_s), received_at={"status": 100})
+        assert (rank.is_fresh("status", 107), rank.is_fresh("status", 109)) == (is_fresh, False)
 
 
 def test_other_writes_overtake_the_routine_ones(tmp_path, cleanup):

@@ -67,7 +67,7 @@ def test_a_delivery_that_fails_spares_those_in_the_same_commit(store):
     over_time = wire.Table("steps", "1", [1.0], {"step_ms": [1.0]})
     good = store.writer.store(delivery(keys[0], wire.Batch(1, 1, [step_table(0, [1])])))
     bad = store.writer.store(delivery(keys[1], wire.Batch(1, 1, [over_time])))
-    assert good.result().seq == 1
+    assert good.result()[0].seq == 1
     with pytest.raises(RefusedError, match="runs along step"):
         bad.result()
 
@@ -131,7 +131,7 @@ def test_a_thousand_ranks_fit_an_sqlite_that_takes_999_variables(tmp_path, clean
     keys = store.write(lambda c: [register(c, hello("run", r, len(ranks)), 0)[0] for r in ranks])
     lines = [[wire.OutputLine(0, f"line of {rank}")] for rank in ranks]
     batches = [wire.Batch(1, 1, [step_table(rank, [1, 2])], output=lines[rank]) for rank in ranks]
-    assert len(store.writer.store_together([*map(delivery, keys, batches)]).result()) == 1100
+    assert len(store.writer.store(*map(delivery, keys, batches)).result()) == 1100
     store.write(rollups.fold, keys)
     chart = store.read(downsample, store.series(), ["step_ms"], 2000)
     assert chart.columns["step_ms"].count.sum() == 2200

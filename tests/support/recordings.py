@@ -9,6 +9,7 @@ from support.agents import agent
 from support.basics import ROOT
 
 FORMATS = ROOT / "tests/compatibility/formats"
+IN_PARCELS = "in-parcels"  # a second run, in the databases from format 5 on
 RUN_ID = "kept"
 
 

@@ -43,7 +43,7 @@ class Store:
     def send(self, process_key, *tables, at=0, **reports):
         seq = next(self._seqs)
         batch = wire.Batch(seq, seq, list(tables), **reports)
-        return self.writer.store(delivery(process_key, batch, at)).result()
+        return self.writer.store(delivery(process_key, batch, at)).result()[0]
 
     def fold(self):
         self.write(rollups.fold)

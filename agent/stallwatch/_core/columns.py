@@ -23,7 +23,7 @@ Column = Literal[
     "other_ms", "scatter_ms", "replicate_ms", "gather_ms", "gc_ms", "batch_size", "input_elements",
     "micro_batches", "skipped_steps", "replicas_used", "device", "device_clock",
     "stage_wait_ms", "tensor_wait_ms", "expert_wait_ms", "routed_elements", "tokens",
-    "checkpoint_ms",
+    "checkpoint_ms", "unsplit_ms",
     # gpu: a row each second, as in all below
     "memory_used_mib", "utilization_percent", "power_w", "power_limit_w", "temperature_c",
     "sm_clock_mhz", "sm_clock_max_mhz", "throttle_reasons", "ecc_uncorrected_total",
@@ -38,6 +38,14 @@ Column = Literal[
     "disk_read_mib_per_s", "disk_write_mib_per_s", "oom_kills_total", "own_mib", "loader_mib",
 ]
 # fmt: on
+
+
+# A short step with many waits is split into these only once in so many steps, the same on all
+# ranks. The others have `unsplit_ms` in their place. A prime keeps out of step with a job's habits.
+SPLIT_COLUMNS: tuple[Column, ...] = (
+    "forward_ms", "backward_ms", "wait_ms", "stage_wait_ms", "tensor_wait_ms", "expert_wait_ms",
+)  # fmt: skip
+SPLIT_EVERY_STEPS = 7
 
 
 def column_of(phase: Phase | Literal["gc"]) -> Column:

@@ -14,12 +14,14 @@ from msgspec import Meta
 
 PROTOCOL = 1
 # Rises with each addition that an agent may use only if the server knows it.
-REVISION = 1  # 1: several processes on a connection, requests and artifacts, layouts
+# 1: several processes on a connection, requests and artifacts, layouts. 2: bundles.
+REVISION = BUNDLES_REVISION = 2
 INGEST_PATH = "/api/v1/ingest"
 
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_WORLD_SIZE = 2**20
 MAX_COUNT = 2**52
+MAX_SECONDS = 1e10
 MAX_NAME_CHARS = 200
 MAX_TEXT_CHARS = 64_000
 MAX_LINE_CHARS = 1000
@@ -42,6 +44,7 @@ MAX_OUTPUT_LINES = 4096
 MAX_UNSETTLED_LINES = 128
 MAX_FAULTS = 256
 MAX_PROCESSES = 128  # on one connection
+MAX_BUNDLED = 1024  # batches in a bundle
 ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}\Z"
 
 Id = Annotated[str, Meta(pattern=ID_PATTERN)]
@@ -54,7 +57,8 @@ Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Pid = Annotated[int, Meta(ge=0, lt=2**31)]
 RankOffset = Annotated[int, Meta(ge=-MAX_WORLD_SIZE, le=MAX_WORLD_SIZE)]
 Rank = Annotated[int, Meta(ge=0, lt=MAX_WORLD_SIZE)]
-Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+Interval = Annotated[int, Meta(ge=1, le=60)]
 Mib = Annotated[float, Meta(ge=0, le=1e12)]
 
 
@@ -247,7 +251,7 @@ class Progress(_Message):
 
 
 class Status(_Message):
-    """Where a rank is right now; sent every second."""
+    """Where a rank is right now; sent with every batch."""
 
     step: Count = 0  # steps completed
     phase: Phase = "other"
@@ -275,6 +279,7 @@ class Status(_Message):
     loader_busy_share: Annotated[float, Meta(ge=0, le=1)] | None = None
     saved_s: Seconds = 0.0  # spent on checkpoints since the last step
     due_silence_s: Seconds = 0.0  # the length of one that keeps a schedule, and is due about now
+    interval_s: Interval = 1  # until its next batch, at the latest
 
 
 class Collective(_Message):
@@ -521,7 +526,28 @@ REPORTS = (
     "identity", "facts", "layout", "status", "stall", "ending", "testimony", "gpus", "memory",
     "unsettled",
 )  # fmt: skip
-ALARMS = ("stall", "testimony", "ending")  # the reports that may bring a hang or a crash
+
+
+class Header(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A packed row is its ``at_s``, its step if it has one, and these columns, NaN for unknown."""
+
+    kind: SeriesKind
+    has_steps: bool
+    columns: Annotated[tuple[Word, ...], Meta(min_length=1, max_length=MAX_COLUMNS)]
+
+
+class Bundled(_Message, array_like=True):
+    batch: Batch
+    # More of its tables: the number of a header, the lane, and rows of little-endian float64.
+    tables: Annotated[list[tuple[Count, Word, bytes]], Meta(max_length=MAX_TABLES)]
+    stall: bytes | None = None  # in its wire encoding, so that equal parts are decoded only once
+
+
+class Bundle(_Message, tag="bundle"):
+    """Batches of any of the connection's processes. It is answered by ``Acks``."""
+
+    headers: list[Header]
+    parts: Annotated[list[Bundled], Meta(max_length=MAX_BUNDLED)]
 
 
 class Part(_Message):
@@ -577,6 +603,11 @@ class Ack(_Message, tag="ack"):
     faults: Count = 0  # rises with each that the run has, and when one turns critical
     has_ranks: bool | None = None  # for a launcher that seeks them: any heard since it began
     was_hung: bool = False  # until a moment ago, perhaps too briefly for ``hang`` to have come
+    interval_s: Interval = 1  # between batches that bring no trouble; a busy server asks for more
+
+
+class Acks(_Message, tag="acks"):
+    acks: list[Ack]
 
 
 TOKEN_REVOKED = "the token was revoked"  # the reason of a refusal, and of the close after it
@@ -590,8 +621,8 @@ class Refusal(_Message, tag="refusal"):
 
 
 encode = msgspec.msgpack.encode
-decode_from_agent = msgspec.msgpack.Decoder(Hello | Batch | Replay | FaultQuery).decode
-decode_from_server = msgspec.msgpack.Decoder(Welcome | Ack | Faults | Refusal).decode
+decode_from_agent = msgspec.msgpack.Decoder(Hello | Batch | Bundle | Replay | FaultQuery).decode
+decode_from_server = msgspec.msgpack.Decoder(Welcome | Ack | Acks | Faults | Refusal).decode
 
 
 def clip(text: str, limit: int = MAX_NAME_CHARS) -> str:

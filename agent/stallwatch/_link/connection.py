@@ -7,7 +7,7 @@ import inspect
 import logging
 from collections.abc import Iterator
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from websockets import exceptions
@@ -60,7 +60,14 @@ def says_deleted(error: Exception) -> bool:
 FAILURES = (OSError, WebSocketException)
 
 
-def receive(connection: ClientConnection, expected: type[T], limit_s: float) -> T:
+class Connection(Protocol):
+    """To a server, or to the relay that stands for it."""
+
+    def send(self, payload: bytes, /) -> None: ...
+    def recv(self, limit_s: float, /) -> str | bytes: ...
+
+
+def receive(connection: Connection, expected: type[T], limit_s: float) -> T:
     payload = connection.recv(limit_s)
     try:
         message = decode_from_server(payload) if isinstance(payload, bytes) else None

@@ -7,14 +7,14 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from stallwatch._core import wire
+from stallwatch._core import pacing, wire
 from stallwatch._core.addresses import PREFIX
 from stallwatch._guard import guarded, note, start_thread
 from stallwatch._link.connection import (
     CONNECT_LIMIT_S,
     FAILURES,
+    Connection,
     RefusedError,
     is_about_token,
     open_connection,
@@ -22,12 +22,11 @@ from stallwatch._link.connection import (
     says_deleted,
 )
 from stallwatch._link.outbox import Outbox
+from stallwatch._relay.channel import Channel
+from stallwatch._relay.lease import START_LIMIT_S, Lease
 from stallwatch._secrets import redacted
 from stallwatch._settings import Settings
 from stallwatch._spool.spool import Spool
-
-if TYPE_CHECKING:
-    from websockets.sync.client import ClientConnection
 
 WINDOW_BATCHES = 64
 EXIT_LIMIT_S = 1.5
@@ -35,6 +34,8 @@ LAST_WRITE_S = 0.15  # of the time at exit, this much is the spool's
 FIRST_RETRY_S = 0.25
 LONGEST_RETRY_S = 4.0
 WELCOME_POLL_S = 0.05
+RELAYED_WELCOME_LIMIT_S = 90  # the relay gives up before that
+STEADY_S = 10.0
 SILENCE_LIMIT_S = 30.0  # without an acknowledgement, after which a connection counts as dead
 _TOPICS = ("server", "refused", "disk", "deleted")  # a job is warned of each once
 
@@ -47,10 +48,12 @@ class Link:
         on_ack: Callable[[wire.Ack], object] = lambda ack: None,
         *,
         warn: bool | Callable[[str], bool] = True,  # a function is asked for each topic
+        lease: Lease | None = None,
     ) -> None:
         self.connected = False
-        self.server_revision = 0
-        self._settings = settings
+        self.server_revision = self._welcomes = 0
+        self._relay_has_failed = False
+        self._settings, self._lease = settings, lease
         self._hello: Callable[[], wire.Hello] = lambda: redacted(hello())
         self._on_ack = on_ack
         self._warns_of = set(_TOPICS if warn else ())
@@ -132,6 +135,8 @@ class Link:
             self.connected = False
             self.outbox.set_delivering(False)
             if is_final or last_try:
+                if self._lease is not None:
+                    self._lease.close()
                 return
             # The job's seeded generator must not be touched.
             self._closing.wait(retry_s * random.SystemRandom().uniform(0.5, 1))
@@ -141,8 +146,10 @@ class Link:
         """True if there is no point in another connection."""
         server = str(self._settings.server)
         try:
-            with open_connection(server, self._settings) as connection:
-                self._exchange(connection)
+            while not self._through_relay():
+                with open_connection(server, self._settings) as connection:
+                    if self._exchange(connection, until=self._moves_to_relay):
+                        break
         except FAILURES as error:
             if says_deleted(error):
                 self.outbox.discard()
@@ -155,9 +162,47 @@ class Link:
             return is_final
         return True
 
-    def _exchange(self, connection: ClientConnection) -> None:
+    def _may_use_relay(self, wait_s: float = 0.0) -> bool:
+        is_too_old = self._welcomes and self.server_revision < wire.BUNDLES_REVISION
+        if self._lease is None or is_too_old or self._closing.is_set():
+            return False
+        return self._lease.is_ready(wait_s)
+
+    def _through_relay(self) -> bool:
+        """True if all is said. If not, a direct connection takes over, or learns what is wrong."""
+        lease = self._lease
+        while lease and self._may_use_relay(START_LIMIT_S * lease.is_awaited):
+            welcomes, began_at = self._welcomes, time.monotonic()
+            with (
+                contextlib.suppress(*FAILURES),
+                contextlib.closing(Channel.to(str(lease.address))) as channel,
+            ):
+                return self._exchange(channel, welcome_limit_s=RELAYED_WELCOME_LIMIT_S)
+            # A relay that has worked for a while gets another try: its connection may have broken.
+            if self._welcomes == welcomes or time.monotonic() - began_at < STEADY_S:
+                self._relay_has_failed = True
+                break
+            lease.note_success()
+            self._closing.wait(FIRST_RETRY_S)
+        return False
+
+    def _moves_to_relay(self) -> bool:
+        """Asked on a direct connection. That works, so an earlier failure was the relay's own."""
+        if self._lease and self._relay_has_failed:
+            self._relay_has_failed = False
+            self._lease.give_up()
+        return self._may_use_relay()
+
+    def _exchange(
+        self,
+        connection: Connection,
+        until: Callable[[], bool] = bool,
+        welcome_limit_s: float = CONNECT_LIMIT_S,
+    ) -> bool:
+        """True if all is said, and False if ``until`` has come true."""
         connection.send(wire.encode(self._hello()))
-        welcome = self._await_welcome(connection)
+        welcome = self._await_welcome(connection, welcome_limit_s)
+        self._welcomes += 1
         self.connected, self.server_revision = True, welcome.revision
         self.outbox.acknowledge(welcome.acked_seq)
         self.outbox.set_delivering(True)
@@ -182,28 +227,32 @@ class Link:
                 silent_s = 0.0 if self._take_ack(connection, wait_s) else silent_s + wait_s
                 if silent_s > SILENCE_LIMIT_S:
                     raise TimeoutError(f"it has acknowledged nothing for {silent_s:.0f} s")
+            elif until():
+                return False
             elif not self._closing.is_set():
                 self._wake.wait()
+        return True
 
-    def _await_welcome(self, connection: ClientConnection) -> wire.Welcome:
+    def _await_welcome(self, connection: Connection, limit_s: float) -> wire.Welcome:
         """A process that is ending says its last word at once: a slow server reads it later."""
         has_spoken = False
-        for _ in range(round(CONNECT_LIMIT_S / WELCOME_POLL_S)):
+        for _ in range(round(limit_s / WELCOME_POLL_S)):
             if self._closing.is_set() and not has_spoken:
                 has_spoken = True
                 self._send_latest_reports(connection)
             with contextlib.suppress(TimeoutError):
                 return receive(connection, wire.Welcome, WELCOME_POLL_S)
-        raise TimeoutError(f"it has not answered in {CONNECT_LIMIT_S} s")
+        raise TimeoutError(f"it has not answered in {limit_s} s")
 
-    def _send_latest_reports(self, connection: ClientConnection) -> None:
+    def _send_latest_reports(self, connection: Connection) -> None:
         for payload in self.outbox.latest_reports():
             connection.send(payload)
 
-    def _take_ack(self, connection: ClientConnection, limit_s: float) -> bool:
+    def _take_ack(self, connection: Connection, limit_s: float) -> bool:
         with contextlib.suppress(TimeoutError):
             ack = receive(connection, wire.Ack, limit_s)
             self.outbox.acknowledge(ack.seq)
+            self.outbox.interval_s = min(ack.interval_s, pacing.LONGEST_INTERVAL_S)
             self._on_ack(ack)
             return True
         return False

@@ -32,6 +32,7 @@ class _Entry(NamedTuple):
 class Outbox:
     def __init__(self, spool: Spool, on_disk_error: Callable[[OSError], object]) -> None:
         self.last_seq = 0
+        self.interval_s = 1  # as the server asks; a busy one also takes longer to answer
         self._spool, self._on_disk_error = spool, on_disk_error
         self._lock = threading.RLock()
         self._recent: deque[_Entry] = deque()
@@ -57,7 +58,7 @@ class Outbox:
     def is_late(self) -> bool:
         with self._lock:
             return len(self) > 0 and (
-                not self._recent or time.monotonic() - self._recent[0].put_at > LATE_S
+                not self._recent or time.monotonic() - self._recent[0].put_at > self._late_s
             )
 
     def set_delivering(self, delivering: bool) -> None:
@@ -123,6 +124,10 @@ class Outbox:
         return bool(self._spool) and len(self) > 0
 
     @property
+    def _late_s(self) -> float:
+        return LATE_S * self.interval_s
+
+    @property
     def _has_gap(self) -> bool:
         return max(self._read_to, self._acked) < self._evicted_to
 
@@ -163,7 +168,7 @@ class Outbox:
         if not unwritten:
             return None
         is_due = self._urgent or self._spooled_to > self._acked
-        due_at = max(self._retry_at, 0.0 if is_due else unwritten[0].put_at + LATE_S)
+        due_at = max(self._retry_at, 0.0 if is_due else unwritten[0].put_at + self._late_s)
         if (wait_s := due_at - time.monotonic()) > 0:
             return wait_s
         for seq, payload, _ in unwritten:

@@ -9,6 +9,7 @@ import gc
 import os
 import threading
 import time
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ import msgspec
 
 from stallwatch import _local_server as local_server
 from stallwatch._captures.requests import Requests
-from stallwatch._core import wire
+from stallwatch._core import pacing, wire
 from stallwatch._core.addresses import PREFIX
 from stallwatch._core.layout import without_members
 from stallwatch._guard import guarded, note, start_thread
@@ -42,6 +43,7 @@ from stallwatch._probes.step_timer import StepTimer
 from stallwatch._probes.timeline import timeline
 from stallwatch._probes.usual_times import UsualTimes
 from stallwatch._ray import worker as ray_worker
+from stallwatch._relay.lease import Lease
 from stallwatch._rows import Rows
 from stallwatch._settings import Settings
 from stallwatch._telemetry.affinity import LoaderAffinity
@@ -53,8 +55,10 @@ from stallwatch._watchdog.watchdog import Watchdog
 from stallwatch._witness.last_call import last_call
 from stallwatch._witness.pipes import WitnessPipes
 
-BATCH_INTERVAL_S = 1.0
-STALLED_INTERVAL_S = 0.25
+TICK_S, STALLED_TICK_S = 1.0, 0.25
+# All of a host's ranks wake together, just after its readings: a job is as slow as its slowest
+# rank, so it then pays once and not for each, and a relay has one bundle to send.
+TICK_OFFSET_S = 0.1
 DRIVER = "driver"  # the role of a process that starts workers, and trains too
 
 
@@ -101,7 +105,7 @@ class Monitor:
         self._sent: dict[str, object] = {"layout": wire.Layout(), "memory": wire.Memory()}
         self._sent["unsettled"] = []
         self._output = Output(self._origin, settings.output != "off")
-        self._sent_at = 0.0
+        self._sent_period = (0, 0)
         self._affinity = LoaderAffinity()
         self._progress = ProgressReader(usual.stoppages)
         self._sending = threading.RLock()
@@ -114,10 +118,15 @@ class Monitor:
         gc.callbacks.append(stopwatch)
         # `stallwatch run` cannot tell whether other nodes reach the server.
         warn = ray_worker.is_first_to_say if self._is_ray_worker else prints or speaks
-        self._link = Link(settings, self._hello, self._take_ack, warn=warn)
-        self._telemetry = Telemetry(self._rows, self._identity.run_id, self._origin)
+        self._lease = Lease(settings, lambda: self._identity)
+        self._link = Link(settings, self._hello, self._take_ack, warn=warn, lease=self._lease)
+        self._telemetry = self._start_telemetry()
         self._follow_steps()
         self._beat(start_thread("agent", self._run).native_id)
+
+    def _start_telemetry(self) -> Telemetry:
+        run_id = self._identity.run_id
+        return Telemetry(self._rows, run_id, self._origin, lambda: self._lease.address)
 
     def _follow_steps(self) -> None:
         resumption.from_step = None  # a process may serve one run after another
@@ -175,7 +184,7 @@ class Monitor:
         """For a launcher that goes on to train."""
         world = identity.world_id(1)
         self._identity = msgspec.structs.replace(self._identity, only_launches=False, world=world)
-        self._telemetry = Telemetry(self._rows, self._identity.run_id, self._origin)
+        self._telemetry = self._start_telemetry()
         timeline.start()
         self._follow_steps()
 
@@ -273,14 +282,24 @@ class Monitor:
     def _run(self) -> None:
         while True:
             self._tick()
-            stalled = self.watchdog.suspects_stall
-            if self._stopped.wait(STALLED_INTERVAL_S if stalled else BATCH_INTERVAL_S):
+            tick_s = STALLED_TICK_S if self.watchdog.suspects_stall else TICK_S
+            if self._stopped.wait(tick_s - (time.monotonic() - TICK_OFFSET_S) % tick_s):
                 return
+
+    @property
+    def _interval_s(self) -> int:
+        """Between batches. The waiting ranks of a very large job would swamp a server."""
+        is_small = self._identity.world_size <= pacing.DETAILED_RANKS
+        return 1 if is_small and self.watchdog.suspects_stall else self._link.outbox.interval_s
+
+    def _period_at(self, now: float) -> tuple[int, int]:
+        """Each gets a batch. Those of different runs on one host begin at different seconds."""
+        interval_s, shift = self._interval_s, zlib.crc32(self._identity.run_id.encode())
+        return interval_s, (int((now - TICK_OFFSET_S) / TICK_S) + shift) // interval_s
 
     @guarded
     def _tick(self) -> None:
         now = time.monotonic()
-        due = now - self._sent_at >= BATCH_INTERVAL_S
         # First, while the training thread is still where it happened to be.
         self._send_artifacts(guarded(self._requests.answer)(now))
         self._beat(threading.get_native_id())
@@ -303,8 +322,11 @@ class Monitor:
             self._layout = msgspec.structs.replace(self._layout, role=self._role)
         if stall is not None and self._link.connected and self._link.server_revision:
             stall.groups = list(without_members(stall.groups, self._layout))
-        if due or stall is not None:
+        if stall is not None or self._period_at(now) != self._sent_period:
             self._send(stall)
+        else:
+            with self._sending:
+                self._timer.read(timeline.marks)
         self._telemetry.warn_of_silent_driver()
         if self._warns_of_drops and self._link.outbox.has_dropped:
             self._warns_of_drops = False
@@ -312,7 +334,9 @@ class Monitor:
         if self.watchdog.suspects_stall and watches:
             status = self.watchdog.status(now)
             rank, connected = self._identity.rank, self._link.connected
-            self.watchdog.print_if_stuck(status, rank, self._role, connected)
+            is_news = self.watchdog.print_if_stuck(status, rank, self._role, connected)
+            if is_news and connected:  # the verdict need not wait for the next batch
+                self._send()
 
     @guarded
     def _beat(self, agent_thread: int | None) -> None:
@@ -327,8 +351,10 @@ class Monitor:
         with self._sending:
             self._timer.read(timeline.marks)
             self.logged.pass_on()
-            self._sent_at = now = time.monotonic()
+            now = time.monotonic()
+            self._sent_period = self._period_at(now)
             status = self.watchdog.status(now)
+            status.interval_s = self._sent_period[0]
             status.first_non_finite = self.logged.non_finite.first_steps
             status.non_finite = self.logged.non_finite.spells(now)
             status.progress = self._progress.read(now)
@@ -339,7 +365,10 @@ class Monitor:
             output, unsettled = taken or ([], [])
             if output:  # the witness may have sent some as unsettled, while the rank was frozen
                 self._sent["unsettled"] = None
-            *overflow, tables = self._rows.take(self._identity.rank, self._origin)
+            knows_summaries = self._link.server_revision >= wire.BUNDLES_REVISION
+            summarises = knows_summaries and self._ending is None
+            span_s = pacing.reading_s(self._identity.world_size) if summarises else 1
+            *overflow, tables = self._rows.take(self._identity.rank, self._origin, span_s)
             for earlier in overflow:
                 self._link.send(wire.Batch(now - self._origin, tables=earlier))
             self._link.send(

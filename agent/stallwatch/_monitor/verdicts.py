@@ -38,12 +38,12 @@ class Verdicts:
     ) -> None:
         self._kills, self._act, self._prints = settings.on_hang == "kill", act, prints
         self._last_finding_id: str | None = None
-        self._heard_at = -math.inf
+        self._stands_until = -math.inf
 
     @property
     def stands(self) -> bool:
         """Whether the server's latest word is that this process's attempt hangs."""
-        return time.monotonic() - self._heard_at < STANDS_S
+        return time.monotonic() < self._stands_until
 
     def is_still_due(self) -> bool:
         """After a wait. If not, the same hang is acted on anew, should it be confirmed again."""
@@ -52,7 +52,8 @@ class Verdicts:
         return stands
 
     def take(self, ack: Ack) -> None:
-        self._heard_at = -math.inf if ack.hang is None else time.monotonic()
+        stands_s = STANDS_S + ack.interval_s - 1
+        self._stands_until = -math.inf if ack.hang is None else time.monotonic() + stands_s
         if ack.hang is None or ack.hang.finding_id == self._last_finding_id:
             return
         self._last_finding_id = ack.hang.finding_id

@@ -7,7 +7,6 @@ identity. The methods beneath them are wrapped instead.
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import weakref
 from collections.abc import Iterable
@@ -80,16 +79,6 @@ def install(torch: Any) -> None:
     # DDP calls these for its buffers and when it is built.
     wrap(distributed, "_broadcast_coalesced", begin_wait)
     wrap(distributed, "_verify_params_across_processes", begin_wait)
-
-
-def is_switched_on(*names: str) -> bool | None:
-    """A variable of torch's, under its names from new to old. None if it is unset."""
-    value = next(filter(None, map(os.environ.get, names)), None)
-    return None if value is None else value.lower() in ("1", "y", "yes", "t", "true")
-
-
-def nccl_blocks_the_host() -> bool:
-    return bool(is_switched_on("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
 
 
 def begin_wait(args: Arguments, kwargs: Keywords) -> Phase | None:

@@ -1,6 +1,6 @@
 """Times phases on the GPU. On CUDA the host's clock measures launches, not work.
 
-Each mark records an event on the step's stream, and is passed on once a later look finds that
+A mark records an event on the step's stream, and is passed on once a later look finds that
 event complete. Nothing here waits for the device, and only the threads that train call it.
 """
 
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from stallwatch._core.phases import Phase
+from stallwatch._probes.event_budget import EventBudget
 from stallwatch._probes.host_copies import HostCopies
 from stallwatch._probes.timeline import (
     Increment,
@@ -22,6 +23,7 @@ from stallwatch._probes.timeline import (
     Reading,
     Replicas,
     StepEnd,
+    Unsplit,
     timeline,
 )
 
@@ -29,6 +31,10 @@ COLLECT_AT_MARKS = 128
 COLLECT_AFTER_S = 0.5  # or a long step's row would wait for the end of the next step
 MAX_PENDING_MARKS = 4096
 _DRIFT = 1e-4  # more than a device's clock can gain on the host's
+
+
+# A mark, its events by device, and the marks before it that got none.
+_Timed = tuple[Mark, dict[int, Any], list[Mark]]
 
 
 class Position(NamedTuple):
@@ -50,8 +56,10 @@ class DeviceClock:
         self._cuda: Any = None
         self._streams: dict[int, Any] = {}
         self._pool: defaultdict[int, list[Any]] = defaultdict(list)
-        self._pending: deque[tuple[Mark, dict[int, Any]]] = deque()
-        self._last: tuple[Mark, dict[int, Any]] | None = None
+        self.budget = EventBudget()
+        self._pending: deque[_Timed] = deque()
+        self._last: _Timed | None = None
+        self._spared: list[Mark] = []  # since the last that is pending
         self._lag_ms: dict[int, float] = {}
         self._collected_at = 0.0
         self._broken = False
@@ -98,10 +106,14 @@ class DeviceClock:
         return event
 
     def record(self, mark: Mark) -> None:
+        if self.budget.spares(mark) and self.is_usable:
+            self._spared.append(mark)
+            return
         events = {}
         if self.is_usable and len(self._pending) < MAX_PENDING_MARKS:
             events = {device: self.stamp(device, on) for device, on in self._streams.items()}
-        self._pending.append((mark, events))
+        self._pending.append((mark, events, self._spared))
+        self._spared = []
         is_due = type(mark[2]) is StepEnd or mark[1] - self._collected_at >= COLLECT_AFTER_S
         if is_due or len(self._pending) % COLLECT_AT_MARKS == 0:
             self._collected_at = mark[1]
@@ -126,8 +138,11 @@ class DeviceClock:
         """Pass on the remaining marks with the host's times."""
         self._last = None
         while self._pending:
-            phase, at, note, _ = self._pending.popleft()[0]
+            (phase, at, note, _), _, spared = self._pending.popleft()
+            timeline.marks.extend(spared)
             timeline.marks.append((phase, at, None if _is_from_device(note) else note, None))
+        timeline.marks.extend(self._spared)
+        self._spared = []
 
     def position(self) -> Position | None:
         """The one call made from another thread, and only during a suspected stall."""
@@ -138,18 +153,18 @@ class DeviceClock:
         with self._cuda.device(streams[0].device):
             if all(stream.query() for stream in streams):
                 return Position(None)
-            for mark, events in pending:
+            for mark, events, _ in pending:
                 if not _complete(events):
                     return Position(*reached[:2], until=mark[1]) if reached else None
                 reached = mark
         return Position(*reached[:2]) if reached else None
 
     def _pass_on(self) -> None:
-        mark, events = self._pending[0]
+        mark, events, spared = self._pending[0]
         phase, at, note, _ = mark
         device_ms = None
         if self._last is not None:
-            (_, last_at, _, _), last_events = self._last
+            (_, last_at, _, _), last_events, _ = self._last
             if events and events.keys() == last_events.keys():
                 spans = {d: last_events[d].elapsed_time(event) for d, event in events.items()}
                 device_ms = self._combine(spans, (at - last_at) * 1000)
@@ -160,6 +175,9 @@ class DeviceClock:
         elif _is_from_device(note):
             note = note._replace(amount=float(note.amount)) if events else None
         self._last = self._pending.popleft()
+        if spared:
+            timeline.marks.append((*spared[0][:2], Unsplit(), 0.0))
+            timeline.marks.extend([(*one[:3], 0.0) for one in spared])
         timeline.marks.append((phase, at, note, device_ms))
 
     def _combine(self, spans_ms: dict[int, float], host_ms: float) -> float:

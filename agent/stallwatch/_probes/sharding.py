@@ -11,9 +11,10 @@ from typing import Any
 
 from stallwatch._core.phases import Phase
 from stallwatch._imports import when_imported
-from stallwatch._probes.collectives import begin_wait, nccl_blocks_the_host
+from stallwatch._probes.collectives import begin_wait
 from stallwatch._probes.device_clock import device_clock
 from stallwatch._probes.models import use_devices
+from stallwatch._probes.nccl_variables import nccl_blocks_the_host
 from stallwatch._probes.observed import observed
 from stallwatch._probes.patching import Arguments, Keywords, wrap
 from stallwatch._probes.timeline import timeline

@@ -7,9 +7,10 @@ from collections import defaultdict, deque
 from typing import Generic, TypeVar, cast
 
 from stallwatch._core import phases
-from stallwatch._core.columns import Column, column_of
+from stallwatch._core.columns import SPLIT_COLUMNS, Column, column_of
 from stallwatch._core.phases import Phase
 from stallwatch._probes.checkpoints import saves
+from stallwatch._probes.event_budget import IN_A_PASS
 from stallwatch._probes.garbage import take_pauses_s
 from stallwatch._probes.learning.updates import Updates
 from stallwatch._probes.timeline import (
@@ -21,6 +22,7 @@ from stallwatch._probes.timeline import (
     Reading,
     Replicas,
     StepEnd,
+    Unsplit,
     Update,
     WaitingFor,
 )
@@ -55,7 +57,7 @@ class StepTimer:
         self._batch: _Durations[Phase] = _Durations()  # since the last batch was drawn
         self._waits: _Durations[Column] = _Durations()
         self._waiting_for: Column | None = None
-        self._had_no_grad = False
+        self._had_no_grad = self._is_unsplit = False
         self._totals: defaultdict[Column, float] = defaultdict(float)
         self._replicas: dict[int, dict[Column, float]] = {}
 
@@ -107,6 +109,8 @@ class StepTimer:
             self._waiting_for = note.column
         elif isinstance(note, Replicas):
             self._add_replicas(note)
+        elif isinstance(note, Unsplit):
+            self._is_unsplit = True
 
     def _add_replicas(self, note: Replicas) -> None:
         self._totals["replicas_used"] = max(self._totals["replicas_used"], len(note.replicas))
@@ -143,6 +147,10 @@ class StepTimer:
         waits, self._waits = self._waits, _Durations()
         row.update(waits.device if on_device else waits.host)
         row.update((column_of(phase), ms) for phase, ms in phase_ms.items())
+        is_unsplit, self._is_unsplit = self._is_unsplit, False
+        if is_unsplit and on_device:
+            row = {name: value for name, value in row.items() if name not in SPLIT_COLUMNS}
+            row["unsplit_ms"] = sum(phase_ms.get(phase, 0.0) for phase in IN_A_PASS)
         began_at = at - sum(step.host.values()) / 1000
         row["gc_ms"] = 1000 * take_pauses_s(began_at, at)
         if saving_s := saves.take_s(began_at, at):

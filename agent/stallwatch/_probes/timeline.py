@@ -79,7 +79,13 @@ class WaitingFor(NamedTuple):
     column: Column
 
 
-Note = StepEnd | Update | Loss | Reading | Input | Replicas | Increment | WaitingFor | None
+class Unsplit(NamedTuple):
+    """From here on, the device's time is not told apart into computing and waiting."""
+
+
+Note = (
+    StepEnd | Update | Loss | Reading | Input | Replicas | Increment | WaitingFor | Unsplit | None
+)
 # The phase entered, the host's clock, a note, and the device's milliseconds since the last mark.
 Mark = tuple[Phase, float, Note, float | None]
 

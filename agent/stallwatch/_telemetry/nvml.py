@@ -5,7 +5,8 @@ Any call here may block for good on a sick driver.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -34,6 +35,13 @@ def _text(value: str | bytes | None) -> str | None:
     return clip(value.decode(errors="replace") if isinstance(value, bytes) else value)
 
 
+class Measurement(NamedTuple):
+    total_mib: float | None
+    row: Row
+    process_mib: dict[int, float | None] | None
+    is_lost: bool
+
+
 class Device:
     """Opened by its first ``read``, so that a GPU which blocks there holds up no other."""
 
@@ -50,23 +58,18 @@ class Device:
         self._activity: Activity | None = None
         self._reads = 0
 
-    def read(self, at_s: float = 0.0) -> tuple[Gpu, Row]:
+    def read(
+        self, at_s: float = 0.0, measure: Callable[[], Measurement] | None = None
+    ) -> tuple[Gpu, Row]:
         """What the GPU is, and a row of numbers. A new fault gets the time ``at_s``."""
         if not self.uuid:
-            self._open()
-        was_lost, self._lost = self._lost, False
+            self.open()
+        was_lost = self._lost
         self._reads += 1
         self._collect_xids(at_s)
-        total_mib, used_mib = self._memory_mib()
-        load = self._ask("GetUtilizationRates", self._handle)
-        row: Row = {"memory_used_mib": used_mib, "utilization_percent": load and load.gpu}
-        for column, call in NVML_CALLS.items():
-            arguments = (getattr(pynvml, "NVML_" + name) for name in call.constants)
-            value = self._ask(call.names, self._handle, *arguments)
-            row[column] = None if value is None else value / call.divisor
-        if self._activity is not None and self._reads > 1:  # only in its sampler, as with Xids
-            row |= self._activity.read()
-        processes = self._process_mib()
+        # Every rank reads a GPU once. The counters are for its sampler alone, as with Xids.
+        found = (measure or self.measure)() if self._reads > 1 else self.measure(counters=False)
+        total_mib, row, processes, self._lost = found
         if not self._lost:  # a lost GPU keeps its last list, which says whose it was
             self._processes = processes
         elif not was_lost or self._lost_at_s is None:
@@ -77,7 +80,20 @@ class Device:
         gpu.xids, gpu.xid_at_s = list(self._xid_at_s), dict(self._xid_at_s)
         return gpu, row
 
-    def _open(self) -> None:
+    def measure(self, counters: bool = True) -> Measurement:
+        self._lost = False
+        total_mib, used_mib = self._memory_mib()
+        load = self._ask("GetUtilizationRates", self._handle)
+        row: Row = {"memory_used_mib": used_mib, "utilization_percent": load and load.gpu}
+        for column, call in NVML_CALLS.items():
+            arguments = (getattr(pynvml, "NVML_" + name) for name in call.constants)
+            value = self._ask(call.names, self._handle, *arguments)
+            row[column] = None if value is None else value / call.divisor
+        if self._activity is not None and counters:
+            row |= self._activity.read()
+        return Measurement(total_mib, row, self._process_mib(), self._lost)
+
+    def open(self) -> None:
         self._handle = self._ask("GetHandleByIndex", self.index)
         uuid = None if self._handle is None else _text(self._ask("GetUUID", self._handle))
         if not uuid:

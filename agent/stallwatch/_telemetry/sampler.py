@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stallwatch._core.lanes import GpuProcessLane
 from stallwatch._core.wire import Gpu
 from stallwatch._guard import note
+from stallwatch._relay.gpus import RelayedGpu
 from stallwatch._rows import Row, Rows
 from stallwatch._telemetry import nvml
 from stallwatch._telemetry.claims import Claims, user_mark, worker_mark
@@ -20,8 +21,16 @@ SILENT_AFTER_S = 10
 
 
 class GpuSampler:
-    def __init__(self, rows: Rows, claims: Claims, poller: Poller, origin: float) -> None:
-        self._origin = origin
+    def __init__(
+        self,
+        rows: Rows,
+        claims: Claims,
+        poller: Poller,
+        origin: float,
+        relay_address: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._origin, self._relay_address = origin, relay_address
+        self._relayed: dict[int, RelayedGpu] = {}
         self.driver_version: str | None = None
         self._rows, self._claims, self._poller = rows, claims, poller
         # All by index, and copied before use: several threads may write them.
@@ -51,9 +60,14 @@ class GpuSampler:
                 note(f"no NVIDIA driver ({error}): no GPU readings; everything else works")
             return
         self._known = dict.fromkeys(device.index for device in devices)
+        self._relayed = {d.index: RelayedGpu(d, self._relay_address) for d in devices}
         for device in devices:
             self._poller.add(functools.partial(self._sample, device))
         self._poller.add(self._read_driver_version, once=True)
+
+    def close(self) -> None:
+        for relayed in self._relayed.values():
+            relayed.close()
 
     def warn_if_silent(self) -> None:
         now = time.monotonic()
@@ -86,7 +100,7 @@ class GpuSampler:
             return
         try:
             with self._asking(index):
-                gpu, row = device.read(now - self._origin)
+                gpu, row = device.read(now - self._origin, self._relayed[index].measure)
         except nvml.OutOfReachError:
             self._refused_at[index] = now
             return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from stallwatch._core.wire import Facts, Gpu, clip
 from stallwatch._probes.observed import observed
@@ -21,14 +21,20 @@ LAST_ROUND_S = 0.5
 
 
 class Telemetry:
-    def __init__(self, rows: Rows, run_id: str, origin: float) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        run_id: str,
+        origin: float,
+        relay_address: Callable[[], str | None] = lambda: None,
+    ) -> None:
         """``origin`` is when ``at_s`` was zero, on the monotonic clock."""
         self._claims = Claims(run_id)
         self._poller = Poller()
         self._run = RunFacts()
         self.allocator = AllocatorSampler(rows)
         self._host = HostSampler(rows, self._claims, clip(socket.gethostname()))
-        self._sampler = GpuSampler(rows, self._claims, self._poller, origin)
+        self._sampler = GpuSampler(rows, self._claims, self._poller, origin, relay_address)
         for task in (self._leave_marks, self._host.sample):
             self._poller.add(task)
         run = self._run
@@ -73,6 +79,7 @@ class Telemetry:
     def stop(self) -> None:
         self._poller.stop(LAST_ROUND_S)
         self._claims.close()
+        self._sampler.close()
 
     def abandon(self) -> None:
         """In a forked child, where no lock may be taken."""

@@ -11,8 +11,8 @@ from typing import Any
 
 from stallwatch._core import phases
 from stallwatch._core.flight_recorder import Entry, fold_batches, is_finished
-from stallwatch._probes.collectives import is_switched_on, nccl_blocks_the_host
 from stallwatch._probes.device_clock import Position
+from stallwatch._probes.nccl_variables import is_switched_on, nccl_blocks_the_host
 from stallwatch._probes.timeline import timeline
 
 NCCL, OTHERS = "_dump_nccl_trace", "_dump_fr_trace"  # NCCL has a recorder of its own

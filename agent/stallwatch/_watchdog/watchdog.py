@@ -189,12 +189,12 @@ class Watchdog:
 
     def print_if_stuck(
         self, status: wire.Status, rank: int, role: str | None, server_listens: bool
-    ) -> None:
+    ) -> bool:
         """Say so on stderr, once for each stall, so that the agent helps with no server."""
         if self._printed_for == self._silent_since:
-            return
+            return False
         if not self._is_stuck(status, role, server_listens):
-            return
+            return False
         phase, waiting = limits.working_phase(status), self._is_waiting(status)
         self._printed_for = self._silent_since
         threads = capture_threads()
@@ -207,6 +207,7 @@ class Watchdog:
             f"{who} {what} for {status.quiet_s:.0f} s "
             f"in step {status.step + 1}{where}{place}\n{format_threads(redacted(threads))}"
         )
+        return True
 
     def _is_stuck(self, status: wire.Status, role: str | None, server_listens: bool) -> bool:
         if status.in_debugger or status.idle:

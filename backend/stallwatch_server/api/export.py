@@ -50,6 +50,7 @@ COLUMNS: list[Column] = [
     "routed_elements",
     "tokens",
     "checkpoint_ms",
+    "unsplit_ms",
 ]
 _KINDS: tuple[SeriesKind, ...] = ("steps", "replicas")
 Block = Iterable[Sequence[object]]

@@ -104,10 +104,15 @@ def _check_certificate(settings: Settings) -> None:
         ) from None
 
 
+# The writer gives up the GIL hundreds of times in a commit, and each time waits this long to get it
+# back from the rules.
+SWITCH_INTERVAL_S = 0.0005
+
+
 def collect_garbage_rarely() -> None:
     """Batches are many small lists that form no cycle, and the collector would walk them all."""
     gc.freeze()
-    gc.set_threshold(200_000, 10, 10)
+    gc.set_threshold(400_000, 10, 10)
 
 
 def _serve(settings: Settings, background: bool) -> None:
@@ -150,6 +155,7 @@ def _serve(settings: Settings, background: bool) -> None:
             stack.callback(fetching.stop)
         _announce(settings, database, public_url)
         collect_garbage_rarely()
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         server.run([listener])
 
 

@@ -46,6 +46,7 @@ def apply_rules(
     *,
     sequel: Sequel | None = None,
     silent_s: float = 0.0,
+    is_hasty: bool = False,
 ) -> list[Change]:
     """A rule that raises costs only its own verdict; each callback gets the name of a rule.
 
@@ -53,9 +54,11 @@ def apply_rules(
     """
     look = _Look(snapshot, still_open, now, thresholds, sequel or Sequel())
 
+    skips = is_hasty and not look.is_over
+
     def apply(while_training: bool) -> None:
         for rule in RULES:
-            if rule.while_training == while_training:
+            if rule.while_training == while_training and (rule.is_prompt or not skips):
                 try:
                     look.apply(rule)
                 except Exception:

@@ -30,7 +30,7 @@ from stallwatch_server.run_states import ENDED, RunState
 from stallwatch_server.snapshot import Question, Snapshot
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.records import faults, findings, requests, runs, telling
-from stallwatch_server.store.records.runs import Attempt, Run
+from stallwatch_server.store.records.runs import Attempt, Run, Watched
 from stallwatch_server.store.records.snapshots import load_launchers, load_snapshot
 from stallwatch_server.store.team.presence import Presence
 from stallwatch_server.store.writer import Writer
@@ -61,7 +61,7 @@ class _Judgement:
 
 
 class Judged(NamedTuple):
-    run: Run
+    run: Run | Watched
     stored: Future[None] | None
     is_stalled: bool  # it hangs, or may be about to
 
@@ -83,24 +83,31 @@ class Judge:
         self.failing_rules: Counter[str] = Counter()  # on how many watched runs
         self._logged_failures: set[str] = set()
 
-    def own_runs(self) -> list[Run]:
+    def own_runs(self) -> list[Watched]:
         """The watched runs that fall to this server."""
         with self._database.read() as connection:
-            watched = runs.watched_runs(connection)
-        self.failing_rules = Counter(name for run in watched for name in run.failing_rules)
+            watched = runs.watched_briefly(connection)
+            self.failing_rules = Counter(runs.failing_rules(connection))
         return [run for run in watched if not self._presence or self._presence.is_mine(run.id)]
 
     def judge_all(self, now: float) -> None:
         """At one moment. A running server leaves the order and the pace to ``Rounds``."""
         self.await_stored([self.judge(run, now) for run in self.own_runs()])
 
-    def judge(self, run: Run, now: float, unheard_s: float = 0.0) -> Judged:
-        """The last ``unheard_s`` are no silence: what came in them may not be stored yet."""
+    def judge(
+        self, run: Run | Watched, now: float, unheard_s: float = 0.0, is_hasty: bool = False
+    ) -> Judged:
+        """The last ``unheard_s`` are no silence: what came in them may not be stored yet.
+
+        A hasty judgement leaves out the rules that need time to be sure anyway.
+        """
         since = self._presence.listening_since(now) if self._presence else self._started_at
         try:
             with self._database.read() as connection:
                 current = runs.run_by_key(connection, run.key)
-                judgement = current and self._judge(connection, current, now, since, unheard_s)
+                judgement = current and self._judge(
+                    connection, current, now, since, unheard_s, is_hasty
+                )
             if judgement:
                 return Judged(run, self._store(judgement, now), judgement.is_stalled)
         except sa.exc.OperationalError:
@@ -140,7 +147,13 @@ class Judge:
             self._store(quiet, moment).result()
 
     def _judge(
-        self, connection: sa.Connection, run: Run, now: float, since: float, unheard_s: float = 0.0
+        self,
+        connection: sa.Connection,
+        run: Run,
+        now: float,
+        since: float,
+        unheard_s: float = 0.0,
+        is_hasty: bool = False,
     ) -> _Judgement | None:
         """Silence before ``since``, while this server was down, says nothing about the job."""
         judgement = _Judgement(run, run.state, runs.verdicts_so_far(connection, run.key))
@@ -179,6 +192,7 @@ class Judge:
                 judgement.sound_rules.add,
                 sequel=sequel,
                 silent_s=silent_s,
+                is_hasty=is_hasty,
             )
             judgement.changes += [(key, change) for change in changes]
             if attempt and (question := _most_urgent_question(changes)):
@@ -248,13 +262,16 @@ class Judge:
 
         return self._writer.submit(write)
 
-    def _note_unjudged(self, run: Run) -> None:
+    def _note_unjudged(self, run: Run | Watched) -> None:
         self._log_failure(f"judging {run.id}", run)
-        if ALL_RULES not in run.failing_rules:
-            failing = {*run.failing_rules, ALL_RULES}
-            self._writer.submit(lambda c: runs.set_failing_rules(c, run.key, failing)).result()
 
-    def _log_failure(self, what: str, run: Run) -> None:
+        def write(connection: sa.Connection) -> None:
+            if current := runs.run_by_key(connection, run.key):
+                runs.set_failing_rules(connection, run.key, {*current.failing_rules, ALL_RULES})
+
+        self._writer.submit(write).result()
+
+    def _log_failure(self, what: str, run: Run | Watched) -> None:
         if what not in self._logged_failures:
             self._logged_failures.add(what)
             log.exception("%s failed, first on the run %s", what, run.id)

@@ -1,72 +1,117 @@
-"""Which run is judged when. One that may be hanging goes first, however many others wait."""
+"""Which run is judged when. One in trouble goes first, however many others wait."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 
 from stallwatch_server import clock
-from stallwatch_server.diagnosis.judge import Judge, Judged
-from stallwatch_server.lag import Lag
-from stallwatch_server.store.database import Database
-from stallwatch_server.store.records.runs import Run
-from stallwatch_server.store.records.snapshots import latest_alarms
+from stallwatch_server.diagnosis.judge import SETTLE_S, Judge
+from stallwatch_server.diagnosis.run_state import silence_limit_s
+from stallwatch_server.diagnosis.thresholds import Thresholds
+from stallwatch_server.lag import USUAL_WAIT_S, Lag
+from stallwatch_server.store.records.runs import Watched
 
 INTERVAL_S = 0.5
-SLICE_S = 0.4  # of each round for the urgent runs, and as much for the others
-# Costly runs are judged less often, so that one, and all together, take these shares of a core.
-ONE_RUN_SHARE, ALL_RUNS_SHARE = 0.05, 0.25
-LONGEST_REST_S = 1.5
+SLICE_S, ROUTINE_PART = 0.4, 0.25  # of each round for the runs in trouble, and for the others
+# Healthy runs are judged less often where that is costly, so that one, and all together, take
+# these shares of a core.
+ONE_RUN_SHARE, ALL_RUNS_SHARE = 0.04, 0.1
+LONGEST_REST_S = 15.0  # of one such run, for its own sake
+TROUBLED_REST_S, LARGE_REST_S = 1.5, 6.0
+LONGEST_HASTE_S = 60.0
+NEWS_S = 15.0  # for how long news keeps a run among those in trouble: a crash waits for more
 
 
 @dataclass
 class _Turn:
-    due_at: float
-    alarm_at: float | None = None  # of the latest alarm that has been judged
+    due_at: float  # for all the rules
+    cost_s: float = 0.0  # of all the rules
+    judged_at: float = -math.inf
+    stalled_at: float = 0.0  # the run's, when it was last judged
+    news_at: float = 0.0
     is_stalled: bool = False
 
 
+def _is_worth_it(run: Watched, turn: _Turn, now: float, is_flooded: bool) -> bool:
+    """For a run in trouble that takes seconds to judge. The decisive word would have to wait."""
+    is_news = run.news_at != turn.news_at and run.state != "hung"
+    if is_news or now - turn.judged_at > 2 * LONGEST_REST_S:
+        return True
+    if run.stalled_at != turn.stalled_at:  # its stacks are best read once, when all are in
+        return not is_flooded and now - run.stalled_at > USUAL_WAIT_S
+    return now - turn.judged_at > LARGE_REST_S
+
+
 class Rounds:
-    def __init__(self, database: Database, judge: Judge, lag: Lag) -> None:
-        self._database, self._judge, self._lag = database, judge, lag
+    def __init__(self, judge: Judge, lag: Lag, thresholds: Thresholds) -> None:
+        self._judge, self._lag = judge, lag
+        self._first_silence_s = min(thresholds.no_contact_after, SETTLE_S)
+        self._last_silence_s = silence_limit_s(thresholds) + NEWS_S
         self._turns: dict[int, _Turn] = {}  # by run
 
-    def judge_due(self) -> None:
+    def judge_due(self) -> bool:
+        """Says whether to call again at once."""
         now, own = clock.now(), self._judge.own_runs()
         self._turns = turns = {run.key: self._turns.get(run.key) or _Turn(now) for run in own}
-        with self._database.read() as connection:
-            alarms = latest_alarms(connection)
-        stalled: list[Run] = []
-        ending: list[Run] = []
-        routine: list[Run] = []
-        for run in sorted(own, key=lambda run: turns[run.key].due_at):
-            turn, alarm = turns[run.key], alarms.get(run.key)
-            is_news = alarm is not None and alarm.received_at != turn.alarm_at
-            if turn.due_at > now:
-                break
-            if turn.is_stalled or (alarm and is_news and not alarm.is_an_end):
-                stalled.append(run)
-            else:
-                (ending if is_news else routine).append(run)
-        for queue in (stalled + ending, routine):
-            judged = self._judge_slice(queue)
-            self._judge.await_stored(judged)
-            for one in judged:
-                alarm = alarms.get(one.run.key)
-                turns[one.run.key].alarm_at = alarm.received_at if alarm else None
-        self._lag.judged_until = min((turn.due_at for turn in turns.values()), default=None)
+        heard_until = now - self._lag.unheard_s(now)
+        is_flooded = self._lag.storing_s(now) > USUAL_WAIT_S
+        troubled: list[tuple[int, float, Watched]] = []
+        routine: list[Watched] = []
+        for run in own:
+            turn = turns[run.key]
+            urgency = self._urgency(run, turn, heard_until)
+            rest_s = min(turn.cost_s / ONE_RUN_SHARE, TROUBLED_REST_S)
+            if urgency and turn.cost_s > SLICE_S and not _is_worth_it(run, turn, now, is_flooded):
+                continue
+            if urgency and turn.judged_at + rest_s <= now:
+                troubled.append((-urgency, turn.judged_at, run))
+            elif turn.due_at <= now:
+                routine.append(run)
+        troubled.sort(key=lambda entry: entry[:2])
+        routine.sort(key=lambda run: turns[run.key].due_at)
+        cycle_s = self._cycle_s()
+        self._judge_slice([run for *_, run in troubled], SLICE_S, cycle_s)
+        self._judge_slice(routine, SLICE_S * ROUTINE_PART, cycle_s)
+        # Runs that come all at once cannot all have their first turn at once.
+        first_due_at = min((turn.due_at for turn in turns.values()), default=None)
+        self._lag.judged_until = first_due_at and first_due_at + cycle_s
+        large = [run for run in own if turns[run.key].cost_s > SLICE_S]
+        self._lag.hurried_until = max((run.stalled_at + NEWS_S for run in large), default=0.0)
+        return any(run in large for *_, run in troubled)  # news may have come meanwhile
 
-    def _judge_slice(self, queue: Iterable[Run]) -> list[Judged]:
-        share = min(ONE_RUN_SHARE, ALL_RUNS_SHARE / max(len(self._turns), 1))
-        judged, deadline = [], clock.now() + SLICE_S
+    def _urgency(self, run: Watched, turn: _Turn, now: float) -> int:
+        """The highest is for a run that may be hanging, and 0 for one that can wait its turn."""
+        if turn.is_stalled or run.stalled_at != turn.stalled_at:
+            return 3
+        if run.news_at and run.news_at > min(now, turn.judged_at) - NEWS_S:
+            return 2
+        if now - run.heard_at > self._first_silence_s:
+            return int(turn.judged_at - run.heard_at < self._last_silence_s)
+        return int(run.state != "running")
+
+    def _cycle_s(self) -> float:
+        """In which each run can have a turn. One that has had none is taken to cost as most do."""
+        costs_s = [turn.cost_s for turn in self._turns.values() if turn.cost_s]
+        unknown_s = (len(self._turns) - len(costs_s)) * median(costs_s or [0.0])
+        return (sum(costs_s) + unknown_s) / ALL_RUNS_SHARE
+
+    def _judge_slice(self, queue: list[Watched], limit_s: float, cycle_s: float) -> None:
+        judged, deadline = [], clock.now() + limit_s
         for run in queue:
-            now, began_s = clock.now(), time.thread_time()
-            judged.append(one := self._judge.judge(run, now, self._lag.unheard_s(now)))
-            turn = self._turns[run.key]
-            turn.is_stalled = one.is_stalled
-            rest_s = (time.thread_time() - began_s) / (ONE_RUN_SHARE if one.is_stalled else share)
-            turn.due_at = now + min(rest_s, LONGEST_REST_S)
+            turn, now, began_s = self._turns[run.key], clock.now(), time.thread_time()
+            # A large run's other rules would hold up the verdict on its hang.
+            is_stalled = turn.is_stalled or run.stalled_at != turn.stalled_at
+            is_hasty = turn.due_at > now or (is_stalled and turn.cost_s > SLICE_S)
+            is_hasty &= now - turn.due_at < LONGEST_HASTE_S
+            judged.append(one := self._judge.judge(run, now, self._lag.unheard_s(now), is_hasty))
+            turn.judged_at, turn.is_stalled = now, one.is_stalled
+            turn.stalled_at, turn.news_at = run.stalled_at, run.news_at
+            if not is_hasty:
+                turn.cost_s = time.thread_time() - began_s
+                turn.due_at = now + max(min(turn.cost_s / ONE_RUN_SHARE, LONGEST_REST_S), cycle_s)
             if clock.now() > deadline:
                 break
-        return judged
+        self._judge.await_stored(judged)

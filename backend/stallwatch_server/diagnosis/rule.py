@@ -29,6 +29,8 @@ class Rule:
     # About a job that is training: not applied during a hang or after a crash, and its findings
     # end with the attempt.
     while_training: bool = False
+    # It needs no wait to be sure, so a busy server applies it as soon as a run has news.
+    is_prompt: bool = False
     # Proof that a finding which the rule no longer sees is over. What it sees next is a new one.
     has_recovered: Callable[[Finding, Snapshot], bool] = lambda finding, snapshot: False
     # How long the all-clear still waits after such proof, in case the trouble is back at once.

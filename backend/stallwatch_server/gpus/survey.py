@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 INTERVAL_S = 1.0
 WORK_S = 0.03  # in each interval, and then the run at hand is finished
 ONE_RUN_SHARE = 0.005  # of a core
-LONGEST_REST_S = 20.0
+LONGEST_REST_S = 20.0  # unless all live runs together would then take more than this share:
+ALL_RUNS_SHARE = 0.02
 
 
 class Surveyor:
@@ -36,14 +37,16 @@ class Surveyor:
         self._resting = {key: until for key, until in self._resting.items() if until > now}
         with self._database.read() as connection:
             changed = gpu_surveys.changed_runs(connection)
+        live_runs = sum(run.watched for run in changed)
         deadline, stored = time.thread_time() + WORK_S, []
         for run in changed:
             if (key := (run.key, run.watched)) in self._resting:
                 continue
             began_s = time.thread_time()
             stored.append(self._survey(run))
-            rest_s = (time.thread_time() - began_s) / ONE_RUN_SHARE
-            self._resting[key] = now + min(rest_s, LONGEST_REST_S)
+            cost_s = time.thread_time() - began_s
+            rest_s = min(cost_s / ONE_RUN_SHARE, LONGEST_REST_S)
+            self._resting[key] = now + max(rest_s, cost_s * live_runs / ALL_RUNS_SHARE)
             if time.thread_time() > deadline:
                 break
         for future in filter(None, stored):

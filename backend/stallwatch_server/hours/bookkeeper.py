@@ -20,7 +20,7 @@ INTERVAL_S = 2.0
 WORK_S = 0.2  # in each interval, and then the run at hand is finished
 # A live run is counted again after this share of its age, within these limits.
 AGE_SHARE, SHORTEST_REST_S, LONGEST_REST_S = 0.02, 3.0, 60.0
-ONE_RUN_SHARE = 0.01  # of a core
+ONE_RUN_SHARE, ALL_RUNS_SHARE = 0.01, 0.02  # of a core
 
 
 class Bookkeeper:
@@ -34,6 +34,7 @@ class Bookkeeper:
         self._resting = {key: until for key, until in self._resting.items() if until > now}
         with self._database.read() as connection:
             changed = hours.changed_runs(connection)
+        share = min(ONE_RUN_SHARE, ALL_RUNS_SHARE / max(sum(run.watched for run in changed), 1))
         deadline, stored = time.thread_time() + WORK_S, []
         for run in changed:
             if (key := (run.key, run.state, run.watched)) in self._resting:
@@ -51,7 +52,7 @@ class Bookkeeper:
                 if not self._has_logged:
                     self._has_logged = True
                     log.exception("counting hours failed, first on the run %s", run.id)
-            paced_s = (time.thread_time() - began_s) / ONE_RUN_SHARE
+            paced_s = (time.thread_time() - began_s) / share
             self._resting[key] = now + max(min(rest_s, LONGEST_REST_S), paced_s)
             if time.thread_time() > deadline:
                 break

@@ -14,12 +14,15 @@ from stallwatch_server.services import Services
 
 MANY_AGENTS = 64
 SLEEP_S, AWAKE_S = 0.04, 0.002
+ARRIVALS_S = 0.25
 
 
 async def coalesce_reads(server: Services) -> None:
     while True:
         is_crowded = server.connected_agents >= MANY_AGENTS
-        if is_crowded and not server.open_requests:
+        # The loop accepts one connection in each turn, so a crowd that arrives needs many turns.
+        is_quiet = not server.open_requests and time.monotonic() - server.joined_at > ARRIVALS_S
+        if is_crowded and is_quiet:
             time.sleep(SLEEP_S)  # blocks the loop, which is the point
         rest_s = AWAKE_S if is_crowded else 1.0
         server.lag.loop_due_at = clock.now() + rest_s

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -17,12 +18,17 @@ from stallwatch_server.services import Services
 from stallwatch_server.snapshot import FRESH_S
 from stallwatch_server.store.database import RefusedError
 from stallwatch_server.store.ingest.batches import Delivery, note_closed
-from stallwatch_server.store.ingest.packed_batch import PackedBatch, pack_batch
+from stallwatch_server.store.ingest.packed_batch import PackedBatch, pack_batch, pack_bundle
 from stallwatch_server.store.ingest.registration import register
 from stallwatch_server.store.team import lockouts
 from stallwatch_server.store.team.tokens import Token
 
-MAX_WAITING_BATCHES = 64
+MAX_WAITING_MESSAGES = 64
+
+
+class _Arrival(NamedTuple):
+    hello: wire.Hello
+    at: float  # which sets its process's clock, however long it then waits
 
 
 class LiveConnection:
@@ -32,15 +38,16 @@ class LiveConnection:
         self._first_id = ""
         self._admitted: set[str] = set()  # with those that wait for their welcome
         self._read_at, self._silent_s = clock.now(), 0.0  # the latter when the connection ended
-        self._storing: dict[str, Future[wire.Ack]] = {}  # by process id
-        self._waiting: asyncio.Queue[wire.Hello | PackedBatch | Exception] = asyncio.Queue(
-            MAX_WAITING_BATCHES
+        self._storing: list[Future[list[wire.Ack]]] = []
+        self._takes_bundles = False  # one that sends them gets its acknowledgements bundled too
+        self._waiting: asyncio.Queue[_Arrival | list[PackedBatch] | Exception] = asyncio.Queue(
+            MAX_WAITING_MESSAGES
         )
 
     async def follow(self, first: wire.Hello) -> None:
         self._first_id = first.process_id
         self._admitted.add(first.process_id)
-        await self._welcome(first)
+        await self._welcome(first, clock.now())
         reader = asyncio.create_task(self._read())
         try:
             # In a task of its own, or each batch would resume the framework's whole call chain.
@@ -57,10 +64,10 @@ class LiveConnection:
     async def _read(self) -> None:
         try:
             while True:
-                item = _packed(await self._inbox.receive())
+                item = self._packed(await self._inbox.receive())
                 self._read_at = clock.now()
-                if isinstance(item, PackedBatch) and item.is_urgent:
-                    self._server.writer.hurry(self._storing.values())
+                if self._storing and isinstance(item, list) and any(b.is_urgent for b in item):
+                    self._server.writer.hurry(self._storing)
                 await self._waiting.put(item)
         except Exception as error:
             self._silent_s = clock.now() - self._read_at
@@ -79,17 +86,16 @@ class LiveConnection:
             arrived += [self._waiting.get_nowait() for _ in range(self._waiting.qsize())]
             batches: dict[str, list[PackedBatch]] = {}
             for item in arrived:
-                if isinstance(item, PackedBatch):
-                    batches.setdefault(item.process_id or self._first_id, []).append(item)
-            if hellos := [item for item in arrived if isinstance(item, wire.Hello)]:
+                for batch in item if isinstance(item, list) else ():
+                    batches.setdefault(batch.process_id or self._first_id, []).append(batch)
+            if hellos := [item for item in arrived if isinstance(item, _Arrival)]:
                 await asyncio.gather(*map(self._welcome_another, hellos))  # in one commit
             await self._store(batches)
             if isinstance(arrived[-1], Exception):
                 raise arrived[-1]
 
-    async def _welcome(self, hello: wire.Hello) -> None:
+    async def _welcome(self, hello: wire.Hello, now: float) -> None:
         check_hello(hello, self._token)
-        now = clock.now()
 
         def enter(connection: sa.Connection) -> tuple[int, int]:
             key, acked_seq = register(connection, hello, now)
@@ -101,7 +107,8 @@ class LiveConnection:
         self._keys[hello.process_id] = key
         await self._answer(wire.Welcome(wire.PROTOCOL, acked_seq, wire.REVISION, hello.process_id))
 
-    async def _welcome_another(self, hello: wire.Hello) -> None:
+    async def _welcome_another(self, arrival: _Arrival) -> None:
+        hello = arrival.hello
         try:
             if hello.process_id not in self._admitted:
                 if len(self._admitted) >= wire.MAX_PROCESSES:
@@ -109,29 +116,40 @@ class LiveConnection:
                 self._server.check_room(for_agents=1)
                 self._admitted.add(hello.process_id)
                 self._count_processes()
-            await self._welcome(hello)
+            await self._welcome(*arrival)
         except RefusedError as error:
             await self._refuse(hello.process_id, error)
 
     async def _store(self, batches: dict[str, list[PackedBatch]]) -> None:
         self._server.note_use()
-        self._storing = stored = {
-            process_id: self._server.writer.store(Delivery(key, own, clock.now()))
-            for process_id, own in batches.items()
-            if (key := self._keys.get(process_id)) is not None
-        }
-        for process_id, own in batches.items():
-            try:
-                if process_id not in stored:
-                    raise RefusedError("a process must be welcomed before it sends a batch")
-                ack = await self._server.bridge.result_of(stored[process_id])
-            except RefusedError as error:
-                if own[-1].process_id is None:  # its sender knows of one process only
-                    raise
-                await self._refuse(process_id, error)
-            else:
-                ack.process_id = own[-1].process_id
-                await self._answer(ack)
+        for process_id in batches.keys() - self._keys.keys():
+            del batches[process_id]
+            unknown = RefusedError("a process must be welcomed before it sends a batch")
+            await self._refuse(process_id, unknown)
+        acks: list[wire.Ack] = []
+        try:
+            acks += await self._write(batches) if batches else ()
+        except RefusedError:
+            for process_id, own in batches.items():  # find those at fault, and spare the others
+                try:
+                    acks += await self._write({process_id: own})
+                except RefusedError as error:
+                    if own[-1].process_id is None:  # its sender knows of one process only
+                        raise
+                    await self._refuse(process_id, error)
+        for answer in [wire.Acks(acks)] if acks and self._takes_bundles else acks:
+            await self._answer(answer)
+
+    async def _write(self, batches: dict[str, list[PackedBatch]]) -> list[wire.Ack]:
+        now = clock.now()
+        deliveries = [Delivery(self._keys[sender], own, now) for sender, own in batches.items()]
+        self._storing = [self._server.writer.store(*deliveries)]
+        acks = await self._server.bridge.result_of(self._storing[0])
+        self._storing = []
+        interval_s = self._server.batch_interval_s
+        for ack, own in zip(acks, batches.values(), strict=True):
+            ack.process_id, ack.interval_s = own[-1].process_id, interval_s
+        return acks
 
     async def _refuse(self, process_id: str, error: RefusedError) -> None:
         self._keys.pop(process_id, None)
@@ -150,11 +168,15 @@ class LiveConnection:
         with contextlib.suppress(WebSocketDisconnect):
             await send(self._socket, message)
 
-
-def _packed(message: Message) -> wire.Hello | PackedBatch:
-    """The decoded batch must not outlive this call: freeing it later, out of cache, costs more."""
-    if isinstance(message, wire.Replay):
-        raise RefusedError("a replay needs a connection of its own")
-    if isinstance(message, wire.FaultQuery):
-        raise RefusedError("a query for faults needs a connection of its own")
-    return pack_batch(message) if isinstance(message, wire.Batch) else message
+    def _packed(self, message: Message) -> _Arrival | list[PackedBatch]:
+        """What was decoded must not outlive this call: freeing it out of cache costs more."""
+        if isinstance(message, wire.Bundle):
+            self._takes_bundles = True
+            return pack_bundle(message)
+        if isinstance(message, wire.Replay):
+            raise RefusedError("a replay needs a connection of its own")
+        if isinstance(message, wire.FaultQuery):
+            raise RefusedError("a query for faults needs a connection of its own")
+        if isinstance(message, wire.Hello):
+            return _Arrival(message, clock.now())
+        return [pack_batch(message)]

@@ -14,6 +14,7 @@ from stallwatch_server import clock
 from stallwatch_server.services import Services
 from stallwatch_server.store.database import RefusedError
 from stallwatch_server.store.records.deletion import DeletedError, delete_stray
+from stallwatch_server.store.stalls import decode_stall
 from stallwatch_server.store.team.tokens import Token
 
 MAX_BYTES_PER_S = 4 * 2**20
@@ -21,7 +22,7 @@ MAX_MESSAGES_PER_S = 500
 MAX_TABLES_PER_S = 4000
 BURST_S = 0.5
 
-Message = wire.Hello | wire.Batch | wire.Replay | wire.FaultQuery
+Message = wire.Hello | wire.Batch | wire.Bundle | wire.Replay | wire.FaultQuery
 
 
 class _AnyOpening(msgspec.Struct):
@@ -64,23 +65,22 @@ class Inbox:
 def decode(payload: bytes) -> Message:
     try:
         message: Message = wire.decode_from_agent(payload)
+        for part in message.parts if isinstance(message, wire.Bundle) else ():
+            if part.stall is not None:
+                decode_stall(part.stall)  # only to check it
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         with contextlib.suppress(msgspec.DecodeError, RecursionError, UnicodeError):
             check_protocol(msgspec.msgpack.decode(payload, type=_AnyOpening).protocol)
         raise RefusedError(f"malformed message: {error}") from None
-    if any((b.tables or b.artifacts or b.output) and not b.seq for b in _batches_in(message)):
-        raise RefusedError("a batch with tables, artifacts or output needs a seq of 1 or more")
     return message
 
 
-def _batches_in(message: Message) -> list[wire.Batch]:
-    if isinstance(message, wire.Replay):
-        return [batch for part in message.parts for batch in part.batches]
-    return [message] if isinstance(message, wire.Batch) else []
-
-
 def _count_tables(message: Message) -> int:
-    return sum(len(batch.tables) for batch in _batches_in(message))
+    if isinstance(message, wire.Bundle):
+        return sum(1 + len(part.tables) + len(part.batch.tables) for part in message.parts)
+    if isinstance(message, wire.Replay):
+        return sum(len(batch.tables) for part in message.parts for batch in part.batches)
+    return len(message.tables) if isinstance(message, wire.Batch) else 0
 
 
 def check_protocol(protocol: int) -> None:

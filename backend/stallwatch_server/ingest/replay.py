@@ -75,5 +75,5 @@ async def _store(server: Services, stretch: wire.Replay, keys: dict[str, int]) -
     # Rules read the rollups, and a replay outruns the task that keeps them current.
     folded = server.writer.submit(lambda c: rollups.fold(c, list(keys.values())), routine=True)
     await asyncio.gather(
-        asyncio.wrap_future(folded), asyncio.wrap_future(server.writer.store_together(deliveries))
+        asyncio.wrap_future(folded), asyncio.wrap_future(server.writer.store(*deliveries))
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import time
 
 import sqlalchemy as sa
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
@@ -31,6 +32,7 @@ async def ingest(socket: WebSocket, server: Server, token: Viewer) -> None:
     await socket.accept()
     server.connected_agents += 1
     server.agent_sockets += 1
+    server.joined_at = time.monotonic()
     try:
         await _exchange(socket, server, token)
     except WebSocketDisconnect:

@@ -56,6 +56,7 @@ class Database:
         self._file: damage.FileWatch | None = None
         if not self.has_parallel_writers:
             sqlite_setup.forbid_writes(self.engine)
+            sqlite_setup.prepare_for_writes(self._write_engine)
         try:
             self._migrate()
         except CommandError:
@@ -134,24 +135,21 @@ class Database:
         self._write_engine.dispose()
 
 
+def is_writing(connection: sa.Connection) -> bool:
+    return bool(connection.get_execution_options().get("writes"))
+
+
 def reason_of(error: sa.exc.SQLAlchemyError) -> str:
     """One line, without the statement and its values."""
     return " ".join(str(getattr(error, "orig", error)).partition("\n")[0].split())
 
 
-def insert_one(connection: sa.Connection, insert: sa.Insert) -> int:
+def insert_one(
+    connection: sa.Connection, insert: sa.Insert, row: dict[str, Any] | None = None
+) -> int:
     """The new row's key. Nothing here may use RETURNING on SQLite, which has it only from 3.35."""
-    keys: Any = connection.execute(insert).inserted_primary_key
+    keys: Any = connection.execute(insert, row).inserted_primary_key
     return int(keys[0])
-
-
-def insert_all(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> list[int]:
-    """The new rows' keys."""
-    if connection.dialect.name != "sqlite":
-        return list(connection.scalars(table.insert().returning(table.c.key), rows))
-    connection.execute(table.insert(), rows)  # the only writer, so the highest keys are theirs
-    newest = sa.select(table.c.key).order_by(table.c.key.desc()).limit(len(rows))
-    return list(connection.scalars(newest))
 
 
 def upsert(connection: sa.Connection, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
@@ -195,7 +193,7 @@ def _create_engine(text: str, kept: int, at_most: int) -> sa.Engine:
         raise DatabaseError(f"the database's URL must look like {_URL_FORMS}")
     if problem := sqlite_setup.version_problem():
         raise DatabaseError(problem)
-    engine = sa.create_engine(url, **options)
+    engine = sa.create_engine(url, connect_args={"cached_statements": 512}, **options)
     sqlite_setup.configure(engine)
     return engine
 

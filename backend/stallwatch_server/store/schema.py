@@ -60,6 +60,9 @@ runs = sa.Table(
     sa.Column("hang_verdict", sa.JSON(none_as_null=True)),
     sa.Column("faults", sa.Integer, nullable=False, server_default="0"),
     sa.Column("failing_rules", sa.JSON, nullable=False, server_default="[]"),  # their names
+    # When a report last came of a rank that stands still, and one that may bring an alarm.
+    sa.Column("stalled_at", sa.Double, nullable=False, server_default="0"),
+    sa.Column("news_at", sa.Double, nullable=False, server_default="0"),
     _flag("muted"),
     _flag("silence_reported"),  # people were told that the run is out of contact
     sa.Column("token_revoked_at", sa.Double),  # while it was live; a job that reports clears it
@@ -123,7 +126,10 @@ processes = sa.Table(
     _count("lost_batches"),  # numbers that the process skipped, because its spool overflowed
     sa.Column("heard_at", sa.Double, nullable=False),
     sa.Column("token_key", sa.BigInteger),  # that of its latest hello; none without sign-in
+    # Rises with each of its reports but the status, so that readers can keep what they decoded.
+    sa.Column("editions", sa.BigInteger, nullable=False, server_default="0"),
     sa.Index(None, "attempt_key", "rank"),
+    sa.Index(None, "attempt_key", "node"),
     sqlite_autoincrement=True,
 )
 
@@ -226,6 +232,17 @@ chunks = sa.Table(
     sa.Column("stored_at", sa.Double, nullable=False),
     sa.Column("data", sa.LargeBinary, nullable=False),
     sa.Index(None, "series_key", "x_first"),
+    sqlite_autoincrement=True,
+)
+
+# Rows that are not yet in chunks.
+parcels = sa.Table(
+    "parcels",
+    metadata,
+    _key(),
+    _parent("attempt_key", "attempts", index=True),
+    sa.Column("stored_at", sa.Double, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
     sqlite_autoincrement=True,
 )
 

@@ -11,6 +11,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 OLDEST = (3, 26)  # as in RHEL 8
 _MANY_VARIABLES_SINCE = (3, 32)  # before, a statement may be limited to 999
 _PRAGMAS = ("busy_timeout=30000", "synchronous=FULL", "foreign_keys=ON")
+_WRITER_CACHE_KIB = 32_768  # the rows that each commit updates, for some 16,000 ranks
 
 
 def version_problem() -> str | None:
@@ -27,6 +28,11 @@ def configure(engine: sa.Engine) -> None:
     sa.event.listen(engine, "begin", _on_begin)
     if sqlite3.sqlite_version_info < _MANY_VARIABLES_SINCE:
         engine.dialect.statement_compiler = _FewVariables
+
+
+def prepare_for_writes(engine: sa.Engine) -> None:
+    pragma = f"PRAGMA cache_size=-{_WRITER_CACHE_KIB}"
+    sa.event.listen(engine, "connect", lambda driver, _: driver.execute(pragma))
 
 
 def forbid_writes(engine: sa.Engine) -> None:

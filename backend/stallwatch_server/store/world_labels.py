@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class WorldLabel(NamedTuple):
         return cls(found[1], int(found[2])) if found else None
 
 
+@functools.lru_cache(maxsize=4096)
 def first_rank_of(cohort: str | None) -> int:
     label = WorldLabel.parse(cohort)
     return label.first_rank if label else 0

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -29,18 +29,21 @@ COMMIT_INTERVAL_S = 0.1
 BUSY_JOBS, BUSY_FACTOR = 8, 3  # a commit has a fixed cost, so a busy writer makes fewer
 LONGEST_COMMIT_S = 0.5  # of routine writes, at the pace of the last ones
 FEWEST_ROUTINE_JOBS = 64
+MOST_URGENT_JOBS = 512  # in one commit, as when all the ranks of a large job say hello
 FAILING_FOR_S = 10.0  # longer than an agent waits before it tries again
 
-_Work = Delivery | Callable[[sa.Connection], Any]
+_Task = Callable[[sa.Connection], Any]
+
+
+class _Work(NamedTuple):
+    what: _Task | Sequence[Delivery]
+    is_exclusive: bool  # or else it takes the locks in ``store.locks``
+
+
 _Job = tuple[_Work, Future[Any]]
 
 
-def _is_plain(job: _Job) -> bool:
-    """Whether the job stays within one run, which it locks by itself."""
-    return isinstance(job[0], Delivery) and not job[0].may_move_its_sender
-
-
-def _take(queue: dict[Future[Any], _Work], limit: int | None = None) -> list[_Job]:
+def _take(queue: dict[Future[Any], _Work], limit: int) -> list[_Job]:
     return [(queue.pop(future), future) for future in list(itertools.islice(queue, limit))]
 
 
@@ -57,20 +60,27 @@ class Writer:
         self._routine: dict[Future[Any], _Work] = {}
         self._queued_at: dict[Future[Any], float] = {}  # until its commit, the oldest first
         self._routine_limit = FEWEST_ROUTINE_JOBS
+        self._has_task = threading.Event()  # an urgent one
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Callable[[sa.Connection], T], *, routine: bool = False) -> Future[T]:
+    def submit(
+        self,
+        work: Callable[[sa.Connection], T],
+        *,
+        routine: bool = False,
+        locks_itself: bool = False,
+    ) -> Future[T]:
         """The future is done after the commit. ``work`` may run twice, if a neighbour fails."""
-        return self._enqueue(work, routine)
+        return self._enqueue(_Work(work, not locks_itself), routine)
 
-    def store(self, delivery: Delivery) -> Future[Ack]:
-        return self._enqueue(delivery, not any(batch.is_urgent for batch in delivery.batches))
-
-    def store_together(self, deliveries: Sequence[Delivery]) -> Future[list[Ack]]:
+    def store(self, *deliveries: Delivery) -> Future[list[Ack]]:
         """All of them, or none."""
-        return self.submit(lambda c: store_deliveries(c, self._catalog, deliveries), routine=True)
+        batches = [batch for delivery in deliveries for batch in delivery.batches]
+        moves = any(batch.identity is not None for batch in batches)
+        is_urgent = any(batch.is_urgent for batch in batches) and not deliveries[0].replayed
+        return self._enqueue(_Work(deliveries, moves), routine=not is_urgent)
 
     def hurry(self, futures: Iterable[Future[Any]]) -> None:
         """For routine writes that an urgent one has to follow."""
@@ -106,6 +116,8 @@ class Writer:
             (self._routine if routine else self._urgent)[future] = work
             self._queued_at[future] = time.monotonic()
             self._changed.notify()
+            if callable(work.what) and not routine:
+                self._has_task.set()
         return future
 
     def _run(self) -> None:
@@ -114,23 +126,34 @@ class Writer:
                 self._changed.wait_for(lambda: self.backlog or self._closing)
                 if not self.backlog:
                     return
-                urgent, routine = _take(self._urgent), _take(self._routine, self._routine_limit)
-                is_all = not self._routine
+                self._has_task.clear()
+                urgent = _take(self._urgent, MOST_URGENT_JOBS)
+                routine = _take(self._routine, self._routine_limit)
+                is_all = not self.backlog
             started, jobs = time.monotonic(), len(urgent) + len(routine)
-            if len(routine) > BUSY_JOBS or any(callable(work) for work, _ in routine):
-                self._write(urgent)
-                self._write_routine(routine)
+            upkeep = [job for job in routine if callable(job[0].what)]
+            rows = [job for job in routine if not callable(job[0].what)]
+            if len(rows) + len(urgent) > BUSY_JOBS:
+                self._write([job for job in urgent if callable(job[0].what)])
+                self._write([job for job in urgent if not callable(job[0].what)])
+                self._write_routine(rows)
             else:
-                self._write(urgent + routine)
+                self._write(urgent + rows)
+            for job in upkeep:
+                self._write([job])
             if is_all and not self._closing:
-                interval_s = COMMIT_INTERVAL_S * (BUSY_FACTOR if jobs > BUSY_JOBS else 1)
-                time.sleep(max(0.0, started + interval_s - time.monotonic()))
+                time.sleep(max(0.0, started + COMMIT_INTERVAL_S - time.monotonic()))
+                if jobs > BUSY_JOBS:  # an alert takes several writes, and must not wait for each
+                    self._has_task.wait(
+                        started + BUSY_FACTOR * COMMIT_INTERVAL_S - time.monotonic()
+                    )
 
     def _write_routine(self, group: list[_Job]) -> None:
         started = time.monotonic()
         self._write(group)
-        fitting = len(group) * LONGEST_COMMIT_S / (time.monotonic() - started)
-        self._routine_limit = max(int(fitting), FEWEST_ROUTINE_JOBS)
+        if len(group) > BUSY_JOBS:
+            fitting = len(group) * LONGEST_COMMIT_S / (time.monotonic() - started)
+            self._routine_limit = max(int(fitting), FEWEST_ROUTINE_JOBS)
 
     def _write(self, group: list[_Job]) -> None:
         for part in self._split(group):
@@ -143,13 +166,15 @@ class Writer:
         """Where servers can write side by side, plain rows do not wait in the exclusive lock."""
         parts = [group]
         if self._database.has_parallel_writers:
-            parts = [[job for job in group if _is_plain(job) == plain] for plain in (False, True)]
+            parts = [[job for job in group if job[0].is_exclusive == x] for x in (True, False)]
         return [part for part in parts if part]
 
     def _commit(self, group: list[_Job]) -> None:
         began = False
         try:
-            with self._database.write(exclusive=not all(map(_is_plain, group))) as connection:
+            with self._database.write(
+                exclusive=any(w.is_exclusive for w, _ in group)
+            ) as connection:
                 began = True
                 results = self._execute(connection, group)
         except Exception as error:
@@ -178,7 +203,8 @@ class Writer:
     def _execute(
         self, connection: sa.Connection, group: list[_Job]
     ) -> list[tuple[Future[Any], Any]]:
-        results = [(future, work(connection)) for work, future in group if callable(work)]
-        deliveries = {future: work for work, future in group if isinstance(work, Delivery)}
-        receipts = store_deliveries(connection, self._catalog, list(deliveries.values()))
-        return [*results, *zip(deliveries, receipts, strict=True)]
+        results = [(future, work(connection)) for (work, _), future in group if callable(work)]
+        parts = {future: own for (own, _), future in group if not callable(own)}
+        deliveries = list(itertools.chain.from_iterable(parts.values()))
+        acks = iter(store_deliveries(connection, self._catalog, deliveries))
+        return results + [(f, list(itertools.islice(acks, len(own)))) for f, own in parts.items()]

@@ -397,7 +397,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *p, int d) {
     return cudaSuccess;
 }
 
+// By thread, what the agent could cost: calls on events, queries and copies, and waits for the
+// device.
+static thread_local int64_t stand_in_calls, stand_in_waits;
+
+int64_t stand_in_count(int waits) { return waits ? stand_in_waits : stand_in_calls; }
+
 cudaError_t cudaDeviceSynchronize() {
+    stand_in_waits++;
     UNSAFE_IN_CAPTURE;
     Lock lock(S.mutex);
     for (size_t i = 0; i < S.streams.size(); i++)
@@ -444,6 +451,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *a, const void *point
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
+    stand_in_calls++;
     auto staged =
         block_of(from) ? nullptr : std::make_shared<std::string>((const char *)from, bytes);
     launch(stream, [=](int64_t at) {
@@ -492,6 +500,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t, int *priority) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
+    stand_in_calls++;
     while (has_fault("stream-queries-block")) usleep(100000);
     UNSAFE_IN_CAPTURE;
     CUstream_st *stream = resolve(handle);
@@ -500,6 +509,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+    stand_in_waits++;
     UNSAFE_IN_CAPTURE;
     CUstream_st *stream = resolve(handle);
     Lock lock(S.mutex);
@@ -532,6 +542,7 @@ cudaError_t cudaEventCreate(cudaEvent_t *out) { return cudaEventCreateWithFlags(
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return event->destroyed = true, cudaSuccess; }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t handle, unsigned) {
+    stand_in_calls++;
     FAILS_AFTER_ASSERT;
     CUstream_st *stream = resolve(handle);
     if (event->device != stream->device) return fail(cudaErrorInvalidResourceHandle);
@@ -549,6 +560,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+    stand_in_calls++;
     if (event->destroyed) fputs("stand-in GPUs: a destroyed event was queried\n", stderr), abort();
     UNSAFE_IN_CAPTURE;
     Lock lock(S.mutex);
@@ -557,6 +569,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    stand_in_waits++;
     UNSAFE_IN_CAPTURE;
     Lock lock(S.mutex);
     return S.moved.wait(lock, [stamp = event->stamp] { return !stamp || stamp->done; }),
@@ -564,6 +577,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t a, cudaEvent_t b) {
+    stand_in_calls++;
     Lock lock(S.mutex);
     if (!a->timed || !b->timed || !a->stamp || !b->stamp || a->device != b->device)
         return fail(cudaErrorInvalidResourceHandle);

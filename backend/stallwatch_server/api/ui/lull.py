@@ -6,7 +6,7 @@ from stallwatch._core.unreached import describe, in_the_end
 from stallwatch._core.wording import duration
 from stallwatch_server.api.replies import Verdict
 from stallwatch_server.diagnosis.run_state import is_suspended
-from stallwatch_server.snapshot import FRESH_S, Snapshot
+from stallwatch_server.snapshot import Snapshot
 
 _MIN_LULL_S = 5.0
 _NO_STEP = Verdict(tone="neutral", title="Starting up: no step has finished yet")
@@ -43,7 +43,7 @@ def lull_of(snapshot: Snapshot, now: float) -> Verdict | None:
         advice = "It goes on when it is resumed: by `fg`, `kill -CONT` or `scontrol resume`."
         title = "Paused: the job is suspended"
         return Verdict(tone="neutral", title=title, advice=advice, is_paused=True)
-    if (silent_s := now - max(rank.heard_at for rank in live)) > FRESH_S:
+    if (silent_s := now - max(rank.heard_at for rank in live)) > live[0].fresh_s:
         advice = "It may be suspended, or its reports may be late."
         return Verdict(tone="neutral", title=f"No word for {duration(silent_s)}", advice=advice)
     if not any(rank.status.step for rank in snapshot.ranks):

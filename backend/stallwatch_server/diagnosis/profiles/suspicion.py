@@ -93,6 +93,7 @@ def recent_ms(snapshot: Snapshot, phase: Phase | Literal["gc"]) -> dict[str, flo
     """By lane, the usual time of the phase, or of all of compute, in the latest steps."""
     window = snapshot.windows["steps"]
     is_known = np.isfinite(window.column("step_ms")[:, -_RECENT_STEPS:])
+    is_known &= np.isnan(window.column("unsplit_ms")[:, -_RECENT_STEPS:])
     spent_ms = sum(
         np.fmax(window.column(column_of(part))[:, -_RECENT_STEPS:], 0.0)
         for part in (phases.COMPUTE if phase in phases.COMPUTE else (phase,))

@@ -120,4 +120,4 @@ def _reports(rank: Process, now: float) -> bool:
     return not rank.has_ended and rank.is_fresh("status", now) and rank.status.since_step_s < 5
 
 
-RULE = Rule("non_finite_loss", judge)
+RULE = Rule("non_finite_loss", judge, is_prompt=True)

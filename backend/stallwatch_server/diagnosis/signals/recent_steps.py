@@ -76,7 +76,10 @@ def timed_truly(snapshot: Snapshot, window: Window) -> NDArray[np.bool_]:
     """Cells whose phases can be trusted: on CUDA, a host clock times only the launches."""
     ranks = [worker_of(snapshot, lane)[0] for lane in window.lanes]
     on_cpu = np.array([rank is not None and not rank.facts.gpu_uuids for rank in ranks])
-    return np.asarray(on_cpu[:, None] | (window.column("device_clock") == 1))
+    trusted = np.asarray(on_cpu[:, None] | (window.column("device_clock") == 1))
+    if "unsplit_ms" in window.columns:  # ranks with few waits split every step, and others do not
+        trusted &= np.isnan(window.columns["unsplit_ms"]).all(axis=0)
+    return trusted
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ class Steps:
         return Steps(self.window, self.rows[lanes], self.slots, self.times)
 
     def of(self, cells: Floats) -> Floats:
-        return cells[self.rows[:, None], self.slots]
+        return cells[self.rows[:, None], self.slots].astype(np.float64, copy=False)
 
     def column(self, name: Column) -> Floats:
         return self.of(self.window.column(name))

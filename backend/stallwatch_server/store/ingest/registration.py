@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,12 +15,20 @@ from stallwatch_server.store.records.deletion import refuse_if_deleted
 from stallwatch_server.store.records.runs import find_run
 from stallwatch_server.store.records.telling import close_all
 from stallwatch_server.store.schema import alerts, attempts, findings, processes, run_aliases, runs
-from stallwatch_server.store.series.chunks import ChunkWriter
+from stallwatch_server.store.series.writing import ChunkWriter
 from stallwatch_server.store.world_labels import PREFIX, WorldLabel, first_rank_of
 
 _ATTEMPTS_TO_CONSIDER = 16
 # More is no delay on the way: a machine slept, or the server restarted with its clock changed.
 MAX_DRIFT_S = 30.0
+
+# Built once: all the ranks of a large job come at the same time.
+_KEY = sa.bindparam("own_key", type_=sa.BigInteger)
+_BY_ID = sa.select(processes).where(processes.c.id == sa.bindparam("id"))
+_BY_KEY = sa.select(processes).where(processes.c.key == _KEY)
+_PROJECT = sa.select(runs.c.project).where(runs.c.key == _KEY)
+_WATCH = runs.update().where(runs.c.key == _KEY, ~runs.c.watched).values(watched=True)
+_NEW_PROCESS = processes.insert()
 
 
 def register(
@@ -28,9 +37,7 @@ def register(
     """Returns the process's key and last stored batch. One that is known keeps its place."""
     who, origin_at = hello.identity, now - hello.at_s
     refuse_if_deleted(connection, hello.process_id, who, origin_at)
-    known = connection.execute(
-        sa.select(processes).where(processes.c.id == hello.process_id)
-    ).first()
+    known = connection.execute(_BY_ID, {"id": hello.process_id}).first()
     if known is not None:
         _check_project(connection, known.run_key, who)
         if not replayed and abs(origin_at - known.origin_at) > MAX_DRIFT_S:
@@ -41,29 +48,28 @@ def register(
     run_key = _ensure_run(connection, who.run_id, who, origin_at)
     role = "launcher" if who.only_launches else hello.role
     seat = _find_seat(connection, run_key, who, origin_at) if role == "rank" else None
-    insert = processes.insert().values(
-        id=hello.process_id,
-        run_key=run_key,
-        role=role,
-        world_size=who.world_size,
-        host=hello.host,
-        pid=hello.pid,
-        node=who.node,
-        origin_at=origin_at,
-        acked_seq=0,
-        heard_at=origin_at if replayed else now,
+    row = {
+        "id": hello.process_id,
+        "run_key": run_key,
+        "role": role,
+        "world_size": who.world_size,
+        "host": hello.host,
+        "pid": hello.pid,
+        "node": who.node,
+        "origin_at": origin_at,
+        "acked_seq": 0,
+        "heard_at": origin_at if replayed else now,
         **(seat._asdict() if seat else {"rank": who.rank}),
-    )
+    }
     if replayed:
         connection.execute(runs.update().where(runs.c.key == run_key).values(watched=False))
-    return insert_one(connection, insert), 0
+    return insert_one(connection, _NEW_PROCESS, row), 0
 
 
 def adopt_identity(
     connection: sa.Connection, chunks: ChunkWriter, process_key: int, who: Identity
 ) -> None:
-    own = sa.select(processes).where(processes.c.key == process_key)
-    process = connection.execute(own).one()
+    process = connection.execute(_BY_KEY, {"own_key": process_key}).one()
     refuse_if_deleted(connection, process.id, who, process.origin_at)
     # A launcher that goes on to train names a world for itself.
     if process.role != "rank" and (who.only_launches or who.world is None):
@@ -102,8 +108,7 @@ def _identity_of(process: Any) -> Identity:
 
 def _check_project(connection: sa.Connection, run_key: int, who: Identity) -> None:
     """A token is checked against the hello's project, so a process can never leave that."""
-    project = sa.select(runs.c.project).where(runs.c.key == run_key)
-    if connection.execute(project).scalar_one() != who.project:
+    if connection.execute(_PROJECT, {"own_key": run_key}).scalar_one() != who.project:
         raise RefusedError("a process cannot change its project")
 
 
@@ -111,7 +116,7 @@ def _ensure_run(connection: sa.Connection, run_id: str, who: Identity, started_a
     if (run := find_run(connection, run_id)) is not None:
         if run.project != who.project:
             raise RefusedError(f"the run {run_id} belongs to another project")
-        connection.execute(runs.update().where(runs.c.key == run.key).values(watched=True))
+        connection.execute(_WATCH, {"own_key": run.key})
         return run.key
     insert = runs.insert().values(
         id=run_id,
@@ -146,35 +151,44 @@ def _fitting_attempt(
 
     Restart counters cannot number attempts: they differ between the nodes of one job.
     """
+    values: dict[str, object] = {"run": run_key, "size": who.world_size, "rank": who.rank, "at": at}
+    values |= {"node": who.node, "cohort": who.cohort}
+    for choice in _choices(who.cohort is not None, who.node is not None):
+        if (key := connection.scalar(choice, values)) is not None:
+            return int(key)
+    return None
 
+
+@functools.cache
+def _choices(has_cohort: bool, has_node: bool) -> list[sa.Select[Any]]:
     def has_member(*where: sa.ColumnElement[bool]) -> sa.Exists:
         return sa.exists().where(processes.c.attempt_key == attempts.c.key, *where)
 
     def same_node(cohort_test: sa.ColumnElement[bool]) -> sa.Exists:
-        return has_member(processes.c.node == who.node, cohort_test)
+        return has_member(
+            processes.c.node == (sa.bindparam("node") if has_node else None), cohort_test
+        )
 
+    at, cohort = sa.bindparam("at", type_=sa.Double), sa.bindparam("cohort", type_=sa.Text)
     names_no_world = ~sa.func.coalesce(processes.c.cohort, "").startswith(PREFIX)
-    newest = sa.select(attempts.c.key).where(attempts.c.run_key == run_key)
+    newest = sa.select(attempts.c.key).where(attempts.c.run_key == sa.bindparam("run"))
     newest = newest.order_by(attempts.c.key.desc())
     fitting = newest.where(
         attempts.c.key.in_(newest.limit(_ATTEMPTS_TO_CONSIDER).correlate(None)),
-        has_member(processes.c.world_size == who.world_size, names_no_world),
-        ~has_member(processes.c.rank == who.rank),
+        ~has_member(processes.c.rank == sa.bindparam("rank")),
+        has_member(processes.c.world_size == sa.bindparam("size"), names_no_world),
     )
     fitting = fitting.order_by(None).order_by(
         sa.func.abs(attempts.c.started_at - at), attempts.c.key.desc()
     )
     # A spool may be uploaded long after the attempt that it belongs to.
     choices = [fitting.where(attempts.c.watched | has_member(processes.c.heard_at > at))]
-    if who.cohort is not None:
+    if has_cohort:
         choices = [
-            fitting.where(same_node(processes.c.cohort == who.cohort)),
-            choices[0].where(~same_node(processes.c.cohort != who.cohort)),
+            fitting.where(same_node(processes.c.cohort == cohort)),
+            choices[0].where(~same_node(processes.c.cohort != cohort)),
         ]
-    for choice in choices:
-        if (key := connection.execute(choice.limit(1)).scalar()) is not None:
-            return int(key)
-    return None
+    return [choice.limit(1) for choice in choices]
 
 
 def _open_attempt(connection: sa.Connection, run_key: int, who: Identity, at: float) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from stallwatch._core import wire
+from stallwatch_server.store import locks
 from stallwatch_server.store.database import upsert
 from stallwatch_server.store.output import removal
 from stallwatch_server.store.output.lines import FOLD_US, Content, Line, size_of, time_us
@@ -35,7 +36,7 @@ class _Fold:
 
 
 class OutputWriter:
-    """Gathers the lines of one transaction. The caller holds the lock on their runs."""
+    """Gathers the lines of one transaction."""
 
     def __init__(self, connection: sa.Connection, now: float) -> None:
         self._connection, self._now = connection, now
@@ -49,7 +50,8 @@ class OutputWriter:
             printers.setdefault(process_key, []).append(time_us(origin_at, line))
 
     def flush(self) -> None:
-        for attempt_key, printings in self._by_attempt.items():
+        for attempt_key, printings in sorted(self._by_attempt.items()):
+            locks.lock_part(self._connection, locks.OUTPUT, attempt_key)
             _store(self._connection, attempt_key, printings, self._now)
         self._by_attempt.clear()
 

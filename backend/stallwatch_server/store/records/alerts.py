@@ -87,7 +87,7 @@ def _blank_run(row: sa.Row[Any]) -> Run:
     return Run(0, "", name, "", None, "running", 0, 0, row.created_at, row.created_at)
 
 
-def overdue(now: float) -> sa.ColumnElement[bool]:
+def overdue(now: float | sa.ColumnElement[float]) -> sa.ColumnElement[bool]:
     since = sa.func.coalesce(alerts.c.requeued_at, alerts.c.created_at)
     return (alerts.c.state == "waiting") & (since < now - GIVE_UP_S)
 
@@ -104,17 +104,21 @@ def same_matter(other: sa.FromClause) -> sa.ColumnElement[bool]:
     )
 
 
-def waiting_for(destination: str) -> sa.ColumnElement[bool]:
+def waiting_for(destination: str | sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     return (alerts.c.state == "waiting") & (alerts.c.destination == destination)
 
 
+# Built once, since it is asked five times a second.
+_NAME, _NOW = sa.bindparam("name", type_=sa.Text), sa.bindparam("now", type_=sa.Double)
+_IS_BUSY = sa.exists().where(
+    destinations.c.name == _NAME,
+    (destinations.c.free_at > _NOW) | (destinations.c.claimed_until > _NOW),
+)
+_IS_DUE = sa.select(sa.exists().where(waiting_for(_NAME)) & ~_IS_BUSY)
+
+
 def is_due(connection: sa.Connection, destination: str, now: float) -> bool:
-    busy = sa.exists().where(
-        destinations.c.name == destination,
-        (destinations.c.free_at > now) | (destinations.c.claimed_until > now),
-    )
-    query = sa.select(sa.exists().where(waiting_for(destination)) & ~busy)
-    return bool(connection.execute(query).scalar())
+    return bool(connection.scalar(_IS_DUE, {"name": destination, "now": now}))
 
 
 def claim(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import sqlalchemy as sa
 from stallwatch._core.findings import Cause, Kind
 from stallwatch._core.wire import Gpu
 from stallwatch_server.gpu_faults import Fault
+from stallwatch_server.store import bulk
 from stallwatch_server.store.database import overwriting, upsert
 from stallwatch_server.store.schema import (
     attempts,
@@ -27,7 +29,9 @@ from stallwatch_server.store.schema import (
 
 KEPT_ALIKE = 10  # faults of one GPU: a program can raise an Xid every second
 
-_DESCRIPTION = ("index", "name", "memory_total_mib", "lost", "simulated")
+_describe = operator.attrgetter("index", "name", "memory_total_mib", "lost", "simulated")
+_DESCRIBE = bulk.upsert(gpus, "gpus.seen_at <= excluded.seen_at")
+_SIGHT = bulk.upsert(gpu_sightings)
 _CHANGED = (
     sa.select(runs.c.key, runs.c.project, runs.c.watched, runs.c.heard_at, runs.c.verdicts)
     .add_columns(surveyed_runs.c.attempts)
@@ -101,7 +105,7 @@ def changed_runs(connection: sa.Connection) -> list[ChangedRun]:
         sa.func.coalesce(surveyed_runs.c.surveyed_at, 0),
         runs.c.key.desc(),
     )
-    return [ChangedRun(*row) for row in connection.execute(query)]
+    return list(map(ChangedRun._make, connection.execute(query).all()))
 
 
 def changed_run(connection: sa.Connection, run_key: int) -> ChangedRun | None:
@@ -151,22 +155,13 @@ def save(
 
 
 def _save_sightings(connection: sa.Connection, project: str, survey: Survey) -> None:
-    if not survey.sightings:
-        return
-    described, reported = [], []
-    for host, gpu, seen_at, used_at in survey.sightings:
-        whose = {"uuid": gpu.uuid, "project": project}
-        facts = {name: getattr(gpu, name) for name in _DESCRIPTION}
-        described.append({**whose, **facts, "host": host, "seen_at": seen_at})
-        reported.append({**whose, "attempt_key": survey.attempt_key, "used_at": used_at})
-    insert = upsert(connection, gpus)
-    if_newer = insert.on_conflict_do_update(
-        index_elements=list(gpus.primary_key),
-        set_={name: insert.excluded[name] for name in (*_DESCRIPTION, "host", "seen_at")},
-        where=gpus.c.seen_at <= insert.excluded.seen_at,
-    )
-    connection.execute(if_newer, described)
-    connection.execute(overwriting(connection.dialect.name, gpu_sightings, "used_at"), reported)
+    described = [
+        (gpu.uuid, project, host, *_describe(gpu), float(seen_at))
+        for host, gpu, seen_at, _ in survey.sightings
+    ]
+    _DESCRIBE.run(connection, described)
+    key, sightings = survey.attempt_key, survey.sightings
+    _SIGHT.run(connection, [(key, one.gpu.uuid, project, float(one.used_at)) for one in sightings])
 
 
 def _save_links(connection: sa.Connection, survey: Survey) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from stallwatch_server.run_states import RunState
+from stallwatch_server.store import bulk
 from stallwatch_server.store.schema import attempts, processes, run_aliases, runs
 
 
@@ -31,6 +32,17 @@ class Run:
     token_revoked_at: float | None = None
 
 
+class Watched(NamedTuple):
+    """As little of a run as it takes to decide when to judge it."""
+
+    key: int
+    id: str
+    state: RunState
+    heard_at: float
+    stalled_at: float
+    news_at: float
+
+
 @dataclass(frozen=True)
 class Attempt:
     key: int
@@ -50,6 +62,14 @@ _BY_KEY = _RUNS.where(runs.c.key == _KEY)
 _BY_ID = _RUNS.where(
     (runs.c.id == _ID)
     | runs.c.key.in_(sa.select(run_aliases.c.run_key).where(run_aliases.c.id == _ID))
+)
+_WATCHED = sa.select(*(runs.c[name] for name in Watched._fields)).where(_KEPT, runs.c.watched)
+_FAILING = sa.select(runs.c.failing_rules).where(
+    _KEPT, runs.c.watched, sa.cast(runs.c.failing_rules, sa.Text) != "[]"
+)
+_VERDICTS = sa.select(runs.c.verdicts).where(runs.c.key == _KEY)
+_SET_VERDICT = (
+    runs.update().where(runs.c.key == sa.bindparam("own_key")).values(verdicts=runs.c.verdicts + 1)
 )
 _ATTEMPTS = sa.select(attempts).where(attempts.c.run_key == _KEY).order_by(attempts.c.key)
 
@@ -83,6 +103,15 @@ def list_runs(
 
 def watched_runs(connection: sa.Connection) -> list[Run]:
     return [Run(*row) for row in connection.execute(_RUNS.where(runs.c.watched))]
+
+
+def watched_briefly(connection: sa.Connection) -> list[Watched]:
+    return sorted(map(Watched._make, bulk.fetch_all(connection, _WATCHED, {})))
+
+
+def failing_rules(connection: sa.Connection) -> list[str]:
+    """Each name once for each watched run on which that rule fails."""
+    return [name for names in connection.scalars(_FAILING) for name in names]
 
 
 def heard_at_of_runs_with(connection: sa.Connection, process_keys: list[int]) -> dict[int, float]:
@@ -121,16 +150,14 @@ def attempts_of(connection: sa.Connection, run_key: int) -> list[Attempt]:
 
 
 def verdicts_so_far(connection: sa.Connection, run_key: int) -> int | None:
-    return connection.execute(sa.select(runs.c.verdicts).where(runs.c.key == run_key)).scalar()
+    return connection.execute(_VERDICTS, {"key": run_key}).scalar()
 
 
 def set_verdict(
     connection: sa.Connection, run: Run, state: RunState, hang_verdict: dict[str, Any] | None
 ) -> None:
-    own = runs.update().where(runs.c.key == run.key)
-    connection.execute(
-        own.values(state=state, hang_verdict=hang_verdict, verdicts=runs.c.verdicts + 1)
-    )
+    verdict = {"own_key": run.key, "state": state, "hang_verdict": hang_verdict}
+    connection.execute(_SET_VERDICT, verdict)
 
 
 def stop_watching(

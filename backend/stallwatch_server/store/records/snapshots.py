@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,48 +15,63 @@ import sqlalchemy as sa
 from stallwatch._core import wire
 from stallwatch._core.places import with_stages
 from stallwatch_server.snapshot import Process, Snapshot
+from stallwatch_server.store import bulk
 from stallwatch_server.store.idle_cache import IdleCache
 from stallwatch_server.store.records import requests
 from stallwatch_server.store.records.runs import Attempt
-from stallwatch_server.store.schema import processes, reports, runs
+from stallwatch_server.store.schema import processes, reports
 from stallwatch_server.store.series.windows import AttemptSeries
+from stallwatch_server.store.stalls import decode_stall
 from stallwatch_server.store.world_labels import first_rank_of
 
 _COLUMNS = (
-    "key", "id", "rank", "host", "pid", "origin_at", "heard_at", "acked_at_s", "cohort",
-    "world_size",
+    "key", "editions", "id", "rank", "host", "pid", "origin_at", "heard_at", "acked_at_s",
+    "cohort", "world_size",
 )  # fmt: skip
 _TYPES: dict[str, Any] = {
     "facts": wire.Facts,
     "layout": wire.Layout,
     "status": wire.Status,
-    "stall": wire.Stall,
     "ending": wire.Ending,
     "testimony": wire.Testimony,
     "memory": wire.Memory,
     "gpus": list[wire.Gpu],
 }
-_DECODERS = {kind: msgspec.msgpack.Decoder(type_).decode for kind, type_ in _TYPES.items()}
-_EVERY_SECOND = ("status", "gpus")  # the others are long, and rarely change
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **{kind: msgspec.msgpack.Decoder(type_).decode for kind, type_ in _TYPES.items()},
+    "stall": decode_stall,
+}
 
 CLOSED = "closed"  # in place of a kind of report: the process closed its connection
+_BY_RANK = operator.itemgetter(_COLUMNS.index("rank"), _COLUMNS.index("key"))
 _FEW_PROCESSES = 500  # that one query may name
 
-_Version = tuple[int, str, float]  # of a report: its process's key, its kind and its at_s
-_decoded: IdleCache[dict[_Version, Any]] = IdleCache()
+
+class _Said(NamedTuple):
+    """A process's reports but its status. They are long, and rarely change."""
+
+    editions: int
+    reports: dict[str, Any]  # by kind, as are the times
+    at_s: dict[str, float]
+    received_at: dict[str, float]
+
+
+_said: IdleCache[dict[int, _Said]] = IdleCache()  # by process
 
 
 class _Queries:
     def __init__(self, *where: sa.ColumnElement[bool]) -> None:
-        own = sa.select(*(processes.c[name] for name in _COLUMNS)).where(*where)
-        self.processes = own.order_by(processes.c.rank, processes.c.key)
-        version = sa.select(reports.c.process_key, reports.c.kind, reports.c.at_s)
-        version = version.join(processes).where(*where)
-        short_body = sa.case(
-            (sa.or_(*(reports.c.kind == k for k in _EVERY_SECOND)), reports.c.body)
+        report = (reports.c.at_s, reports.c.received_at, reports.c.body)
+        its_status = (reports.c.process_key == processes.c.key) & (reports.c.kind == "status")
+        own = sa.select(*(processes.c[name] for name in _COLUMNS), *report)
+        self.processes = own.select_from(processes.outerjoin(reports, its_status)).where(*where)
+        others = sa.select(reports.c.process_key, reports.c.kind, *report)
+        kinds = sorted({*_DECODERS, CLOSED} - {"status"})
+        others = others.where(sa.or_(*(reports.c.kind == kind for kind in kinds)))
+        self.reports = others.join(processes).where(*where)
+        self.some_reports = others.where(
+            reports.c.process_key.in_(sa.bindparam("keys", expanding=True))
         )
-        self.reports = version.add_columns(reports.c.received_at, short_body)
-        self.bodies = version.add_columns(reports.c.body)
 
 
 _OF_ATTEMPT = _Queries(processes.c.attempt_key == sa.bindparam("key"))
@@ -62,25 +79,29 @@ _LAUNCHERS = _Queries(processes.c.run_key == sa.bindparam("key"), processes.c.ro
 
 
 def _load(connection: sa.Connection, queries: _Queries, parent_key: int) -> list[Process]:
-    listed = connection.execute(queries.reports, {"key": parent_key}).all()
-    long = [(key, kind, at_s) for key, kind, at_s, _, body in listed if not body and kind in _TYPES]
-    decoded = _long_reports(connection, queries, parent_key, long)
-    by_process: dict[int, list[Any]] = {}
-    for report in listed:
-        by_process.setdefault(report[0], []).append(report)
+    rows = sorted(bulk.fetch_all(connection, queries.processes, {"key": parent_key}), key=_BY_RANK)
+    by_process = _long_reports(connection, queries, parent_key, {row[0]: row[1] for row in rows})
     loaded = []
-    rows = connection.execute(queries.processes, {"key": parent_key}).all()
-    for key, process_id, rank, host, pid, origin_at, heard_at, acked_at_s, cohort, size in rows:
-        reported_at, received_at, first = {}, {}, first_rank_of(cohort)
-        said: dict[str, Any] = {"id": process_id, "world": range(first, first + size)}
-        for _, kind, at_s, arrived_at, body in by_process.get(key, ()):
-            if kind in _TYPES:
-                reported_at[kind], received_at[kind] = origin_at + at_s, arrived_at
-                said[kind] = _DECODERS[kind](body) if body else decoded[key, kind, at_s]
-            if kind == "status":
-                said["backlog_s"] = at_s - acked_at_s
-            elif kind == CLOSED:
-                said["has_disconnected"] = arrived_at >= heard_at
+    for row in rows:
+        key, _, process_id, rank, host, pid, origin_at, heard_at, acked_at_s, cohort, size = row[
+            :11
+        ]
+        status_at_s, status_received_at, status = row[11:]
+        _, known, times_s, arrivals = by_process[key]
+        first, received_at = first_rank_of(cohort), arrivals.copy()
+        reported_at = {kind: origin_at + at_s for kind, at_s in times_s.items()}
+        said: dict[str, Any] = known | {"id": process_id, "world": range(first, first + size)}
+        if status is not None:
+            reported_at["status"], received_at["status"] = (
+                origin_at + status_at_s,
+                status_received_at,
+            )
+            said["status"], said["backlog_s"] = (
+                _DECODERS["status"](status),
+                status_at_s - acked_at_s,
+            )
+        if CLOSED in received_at:
+            said["has_disconnected"] = received_at.pop(CLOSED) >= heard_at
         loaded.append(
             Process(rank, host, pid, origin_at, heard_at, reported_at, received_at, **said)
         )
@@ -88,42 +109,29 @@ def _load(connection: sa.Connection, queries: _Queries, parent_key: int) -> list
 
 
 def _long_reports(
-    connection: sa.Connection, queries: _Queries, parent_key: int, versions: list[_Version]
-) -> dict[_Version, Any]:
+    connection: sa.Connection, queries: _Queries, parent_key: int, editions: dict[int, int]
+) -> dict[int, _Said]:
     """Reads and decodes only those that are new since the last call."""
-    known = _decoded.get(connection, (queries, parent_key)) or {}
-    decoded = {version: known[version] for version in versions if version in known}
-    if new := set(versions) - decoded.keys():
-        keys, kinds = {key for key, _, _ in new}, {kind for _, kind, _ in new}
-        query = queries.bodies.where(reports.c.kind.in_(kinds))
-        if len(keys) <= _FEW_PROCESSES:
-            query = query.where(reports.c.process_key.in_(keys))
-        for key, kind, at_s, body in connection.execute(query, {"key": parent_key}):
-            if (key, kind, at_s) in new:
-                decoded[key, kind, at_s] = _DECODERS[kind](body)
-    _decoded.put(connection, (queries, parent_key), decoded)
-    return decoded
-
-
-class Alarm(NamedTuple):
-    received_at: float
-    is_an_end: bool
-
-
-_RECEIVED_AT = sa.func.max(reports.c.received_at).label("at")
-_ALARMS = (
-    sa.select(processes.c.run_key, _RECEIVED_AT, reports.c.kind)
-    .select_from(reports.join(processes))
-    .where(processes.c.run_key.in_(sa.select(runs.c.key).where(runs.c.watched)))
-    .where(reports.c.kind.in_(wire.ALARMS))
-    .group_by(processes.c.run_key, reports.c.kind)
-    .order_by(_RECEIVED_AT)
-)
-
-
-def latest_alarms(connection: sa.Connection) -> dict[int, Alarm]:
-    """By watched run. They are read from the database, since another server may have the ranks."""
-    return {key: Alarm(at, kind == "ending") for key, at, kind in connection.execute(_ALARMS)}
+    before = _said.get(connection, (queries, parent_key)) or {}
+    current = {key: said for key, said in before.items() if editions.get(key) == said.editions}
+    if new := {
+        key: _Said(count, {}, {}, {}) for key, count in editions.items() if key not in current
+    }:
+        query = queries.some_reports if len(new) <= _FEW_PROCESSES else queries.reports
+        found = connection.execute(query, {"key": parent_key, "keys": list(new)})
+        for key, kind, at_s, received_at, body in found:
+            if (said := new.get(key)) is None:
+                continue
+            said.received_at[kind] = received_at
+            if kind != CLOSED:
+                said.at_s[kind] = at_s
+                if key in before and before[key].at_s.get(kind) == at_s:
+                    said.reports[kind] = before[key].reports[kind]
+                else:
+                    said.reports[kind] = _DECODERS[kind](body)
+        current |= new
+    _said.put(connection, (queries, parent_key), current, is_costly=len(current) > _FEW_PROCESSES)
+    return current
 
 
 def load_launchers(connection: sa.Connection, run_key: int) -> list[Process]:
@@ -153,7 +161,7 @@ def load_snapshot(
         if launcher.started_at <= last_heard_at
         and launcher.reported_at.get("ending", math.inf) >= attempt.started_at
     ]
-    series = AttemptSeries(connection, attempt.key)
+    series = AttemptSeries(connection, attempt.key, attempt.world_size)
     profiles = functools.cache(lambda: requests.profiles(connection, attempt.key))
     return Snapshot(
         attempt.world_size,

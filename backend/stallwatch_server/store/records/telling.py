@@ -112,14 +112,17 @@ def queue_end(connection: sa.Connection, run_key: int, state: RunState, now: flo
         queue(connection, run_key, None, state, now)
 
 
-def _unrouted(now: float) -> sa.ColumnElement[bool]:
+def _unrouted(now: float | sa.ColumnElement[float]) -> sa.ColumnElement[bool]:
     has_waited = (alerts.c.state == "held") & (alerts.c.created_at <= now - HOLD_S)
     return (alerts.c.state == "new") | has_waited
 
 
+_NOW = sa.bindparam("now", type_=sa.Double)
+_NEED_ROUTING = sa.select(alerts.c.key).where(_unrouted(_NOW) | overdue(_NOW)).limit(1)
+
+
 def need_routing(connection: sa.Connection, now: float) -> bool:
-    query = sa.select(alerts.c.key).where(_unrouted(now) | overdue(now))
-    return connection.execute(query.limit(1)).first() is not None
+    return connection.execute(_NEED_ROUTING, {"now": now}).first() is not None
 
 
 def route(connection: sa.Connection, wanted_by: Callable[[Alert], set[str]], now: float) -> None:

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import sqlalchemy as sa
 
-from stallwatch_server.store.schema import chunks
-from stallwatch_server.store.series import packing
+from stallwatch._core.columns import SPLIT_EVERY_STEPS
+from stallwatch._core.pacing import DETAILED_RANKS
+from stallwatch_server.store.series import packing, unsplit
 from stallwatch_server.store.series.buckets import Buckets
 from stallwatch_server.store.series.catalog import Series, find_series
-from stallwatch_server.store.series.chunks import raw_extent, read_rows
+from stallwatch_server.store.series.chunks import first_x_from, raw_extent, read_rows
 from stallwatch_server.store.series.packing import STEP_AXIS, TIME_COLUMN, Floats, Ints
 from stallwatch_server.store.series.rollups import read_buckets, widths_of
 
 MAX_RAW_ROWS = 200_000  # beyond this, even a narrow range is read from the rollups
+WIDE_CELLS, FEWEST_POINTS = 2**19, 32  # buckets times lanes, in a chart of a very large job
 _SEARCH_POINTS = 64
 _SEARCH_ROUNDS = 5
 
@@ -29,6 +31,7 @@ class Downsampled:
     count: int
     columns: dict[str, Buckets]
     extent: tuple[int, int]  # of the whole series; the outer buckets may reach beyond it
+    is_filling: bool = False  # the last bucket is wide, and holds the newest row; it is drawn there
 
 
 def full_extent(connection: sa.Connection, source: Series) -> tuple[int, int] | None:
@@ -55,7 +58,8 @@ def downsample(
         return None
     unit = packing.unit_of(source.axis)
     rows = (last - first) // unit + 1
-    per_bucket = math.ceil(rows / points)
+    extra = unsplit.also_needed(source, columns)
+    per_bucket = max(math.ceil(rows / points), SPLIT_EVERY_STEPS if extra else 1)
     widths = widths_of(source)
     # Up to twice too wide: half the points cost a quarter of the reading.
     width = max((width for width in widths if width <= 2 * per_bucket), default=1)
@@ -64,17 +68,23 @@ def downsample(
     size = math.ceil(per_bucket / width) * width * unit
     start = first // size * size
     count = (last - start) // size + 1
-    buckets = read_buckets(connection, source, columns, start, size, count)
-    return Downsampled(start, size, count, buckets, extent)
+    buckets = read_buckets(
+        connection, source, [*dict.fromkeys(columns + extra)], start, size, count
+    )
+    if extra:
+        unsplit.share_out(buckets, source)
+    wanted, is_filling = (
+        {name: buckets[name] for name in columns},
+        size > unit and last == extent[1],
+    )
+    return Downsampled(start, size, count, wanted, extent, is_filling)
 
 
 def next_rows(
     connection: sa.Connection, source: Series, columns: list[str], from_x: int
 ) -> tuple[packing.Rows, int] | None:
     """The next block of rows from ``from_x`` on, and where to go on from; None at the end."""
-    own = (chunks.c.series_key == source.key, chunks.c.x_first >= from_x)
-    first = connection.execute(sa.select(sa.func.min(chunks.c.x_first)).where(*own)).scalar()
-    if first is None:
+    if (first := first_x_from(connection, source, from_x)) is None:
         return None
     block = packing.block_of(source.axis)
     end = (first // block + 1) * block
@@ -115,11 +125,15 @@ def read_span(
 ) -> Reading | None:
     if (source := find_series(connection, attempt_key, kind)) is None:
         return None
+    if len(source.lanes) > DETAILED_RANKS:
+        points = min(points, max(WIDE_CELLS // len(source.lanes), FEWEST_POINTS))
     if source.axis != STEP_AXIS:
         first, last = (None if at is None else int(at * 1000) for at in (span.since, span.until))
         if (found := downsample(connection, source, columns, points, first, last)) is None:
             return None
         middles_ms = found.start + found.size * (np.arange(found.count) + 0.5)
+        if found.is_filling:
+            middles_ms[-1] = found.extent[1]
         return Reading(list(source.lanes), middles_ms / 1000, None, found.columns)
     if (steps := _steps_within(connection, source, span)) is None:
         return None
@@ -129,6 +143,8 @@ def read_span(
     ends = found.columns[TIME_COLUMN]
     with np.errstate(invalid="ignore"):
         times = ends.total.sum(axis=1) / ends.count.sum(axis=1)
+    if found.is_filling and ends.count[-1].any():
+        times[-1] = ends.high[-1].max()
     firsts = found.start + found.size * np.arange(found.count)
     ranges = np.clip(np.column_stack([firsts, firsts + found.size - 1]), *found.extent)
     wanted = {column: found.columns[column] for column in columns}

@@ -12,10 +12,12 @@ import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stallwatch._core import wire
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -33,18 +35,16 @@ _COUNTS, _FIELD = struct.Struct("<HH"), struct.Struct("<Hc?")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class TableHeader(NamedTuple):
-    kind: str
-    axis: str
-    columns: tuple[str, ...]
+# A lane, and its rows as the header describes them.
+PackedTable = tuple[wire.Header, str, bytes]
 
 
-class PackedTable(NamedTuple):
-    """A table. Each row is its ``at_s``, its step if it has one, and its columns, as float64."""
+def axis_of(header: wire.Header) -> str:
+    return STEP_AXIS if header.has_steps else TIME_AXIS
 
-    header: TableHeader
-    lane: str
-    rows: bytes
+
+def row_bytes(header: wire.Header) -> int:
+    return 8 * (1 + header.has_steps + len(header.columns))
 
 
 def unit_of(axis: str) -> int:
@@ -73,6 +73,42 @@ class Rows:
     def where(self, chosen: NDArray[Any]) -> Rows:
         return Rows(self.lane[chosen], self.x[chosen], self.values[:, chosen])
 
+    def plus(self, others: Sequence[Rows]) -> Rows:
+        if not others:
+            return self
+        lanes, xs, values = zip(*((r.lane, r.x, r.values) for r in (self, *others)), strict=True)
+        return Rows(np.concatenate(lanes), np.concatenate(xs), np.concatenate(values, axis=1))
+
+
+def pack_positions(positions: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(positions)}H", *positions)
+
+
+def positions_in(packed: bytes) -> list[int]:
+    return list(struct.unpack(f"<{len(packed) // 2}H", packed))
+
+
+def rows_of(
+    tables: Sequence[tuple[int, float, int, bytes]], axis: str, columns: int
+) -> tuple[Rows, Ints]:
+    """With the sender of each. A table is its sender, its origin, its lane and its packed rows.
+
+    On the step axis, the last of the ``columns`` is not among those sent: it is the time.
+    """
+    senders, origins_at, lanes, parts = zip(*tables, strict=True)
+    cells = np.frombuffer(b"".join(parts), "<f8").reshape(-1, 1 + columns).T
+    counts = np.fromiter(map(len, parts), np.intp, len(parts)) // (8 * len(cells))
+    times = np.array(origins_at).repeat(counts) + cells[0]
+    x, values = times * 1000, cells[1:]
+    if axis == STEP_AXIS:
+        x, values = cells[1], np.concatenate([cells[2:], times[None]])
+    rows = Rows(np.array(lanes).repeat(counts), x.astype(np.int64), values)
+    return rows, np.array(senders).repeat(counts)
+
+
+def narrowed(values: Floats) -> NDArray[np.float32]:
+    return np.minimum(np.maximum(values, -_FLOAT32_MAX), _FLOAT32_MAX).astype("<f4")
+
 
 def pack(
     rows: Rows, senders: Ints, positions: Sequence[int], wide: set[int], axis: str
@@ -80,7 +116,7 @@ def pack(
     """Yields (x_first, x_last, data) for each chunk."""
     order = np.argsort(rows.x, kind="stable")
     rows, senders = rows.where(order), senders[order]
-    narrow = np.clip(rows.values, -_FLOAT32_MAX, _FLOAT32_MAX).astype("<f4")
+    narrow = narrowed(rows.values)
     edges = [0, *(np.flatnonzero(np.diff(rows.x // block_of(axis))) + 1), len(order)]
     for block_start, block_end in zip(edges, edges[1:], strict=False):
         for start in range(block_start, block_end, _MAX_ROWS):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 import sqlalchemy as sa
 
+from stallwatch._core import pacing
 from stallwatch._core.lanes import natural_order
 from stallwatch_server.snapshot import TIME_SPAN_S, Window
 from stallwatch_server.store.idle_cache import IdleCache
@@ -23,16 +24,38 @@ from stallwatch_server.store.series import packing
 from stallwatch_server.store.series.buckets import Buckets
 from stallwatch_server.store.series.catalog import Series, find_series
 from stallwatch_server.store.series.chunks import PACKED, raw_extent, read_rows
+from stallwatch_server.store.series.parcels import waiting_rows
 from stallwatch_server.store.series.rollups import WIDTHS, widths_of
 
 T = TypeVar("T")
 
 MIN_STEPS = 256
+HALVED_FROM_LANES = 8192  # beyond these half as many will do, unless they are very short
 STEP_SPAN_S = 60.0  # of short steps, if they fit in MAX_CELLS
 MAX_CELLS = 65_536  # lanes times steps
 # Very short steps get more cells, to span what the rules need. A server takes in no more than this.
 LEAST_SPAN_S, MOST_CELLS = 18.0, 2**20
 MAX_BUCKETS = 128
+_CHUNKS_AT_ONCE, _ROWS_AT_ONCE = 64, 2**18
+
+_NEWEST = sa.select(sa.func.max(chunks.c.key))
+# The sum keeps the planner on the primary key, which skips all the older chunks.
+_SINCE = (
+    sa.select(*PACKED)
+    .where(chunks.c.series_key + 0 == sa.bindparam("key"), chunks.c.key > sa.bindparam("after"))
+    .order_by(chunks.c.key)
+)
+_KINDS = sa.select(series.c.kind).where(series.c.attempt_key == sa.bindparam("key"))
+_AT_WIDTH = [rollups.c[name] == sa.bindparam(name) for name in ("series_key", "width", "column")]
+_LAST_BUCKETS = (
+    sa.select(rollups.c.bucket)
+    .where(*_AT_WIDTH)
+    .order_by(rollups.c.bucket.desc())
+    .limit(MAX_BUCKETS + 1)
+)
+_BUCKETS_FROM = sa.select(rollups.c.bucket, rollups.c.data).where(
+    *_AT_WIDTH, rollups.c.bucket >= sa.bindparam("first")
+)
 
 
 class _Lazy(Mapping[Any, T]):
@@ -63,10 +86,9 @@ class _Lazy(Mapping[Any, T]):
 class AttemptSeries:
     """Mappings by kind of series. They read from the connection, so it must still be open."""
 
-    def __init__(self, connection: sa.Connection, attempt_key: int) -> None:
+    def __init__(self, connection: sa.Connection, attempt_key: int, world_size: int = 1) -> None:
         def kinds() -> list[str]:
-            own = sa.select(series.c.kind).where(series.c.attempt_key == attempt_key)
-            return list(connection.execute(own).scalars())
+            return list(connection.scalars(_KINDS, {"key": attempt_key}))
 
         def source(kind: str) -> Series:
             if (found := find_series(connection, attempt_key, kind)) is None:
@@ -74,7 +96,10 @@ class AttemptSeries:
             return found
 
         sources = _Lazy(kinds, source)
-        self.windows = _Lazy(lambda: list(sources), lambda k: _latest(connection, sources[k]))
+        is_wide = world_size > pacing.DETAILED_RANKS
+        self.windows = _Lazy(
+            lambda: list(sources), lambda k: _latest(connection, sources[k], is_wide)
+        )
         self.history = _Lazy(lambda: list(sources), lambda k: _history(connection, sources[k]))
 
 
@@ -85,31 +110,44 @@ def _in_order(lanes: tuple[str, ...]) -> list[str]:
 
 def window_steps(step_s: float, lanes: int) -> int:
     usual = min(math.ceil(STEP_SPAN_S / step_s), MAX_CELLS // lanes)
-    return max(MIN_STEPS, usual, min(math.ceil(LEAST_SPAN_S / step_s), MOST_CELLS // lanes))
+    needed = min(math.ceil(LEAST_SPAN_S / step_s), max(MOST_CELLS // lanes, MIN_STEPS))
+    return max(_fewest_steps(lanes), usual, needed)
+
+
+def _fewest_steps(lanes: int) -> int:
+    return MIN_STEPS // 2 if lanes > HALVED_FROM_LANES else MIN_STEPS
 
 
 class _Tail:
-    """The end of one series, on a grid with a cell for each lane and each step or second."""
+    """The end of one series, on a grid with a cell for each lane and each step or reading."""
 
-    def __init__(self, source: Series) -> None:
-        self.source = source
+    def __init__(self, source: Series, is_wide: bool) -> None:
+        """A wide run's readings are each of several seconds, and its cells as narrow as stored."""
+        self.source, self.is_wide = source, is_wide
         self._lanes = _in_order(tuple(source.lanes))
         self._row_of_lane = np.argsort([source.lanes[name] for name in self._lanes])
-        self._unit = packing.unit_of(source.axis)
-        self._length = MIN_STEPS if source.axis == packing.STEP_AXIS else TIME_SPAN_S
-        self._grid = np.empty((len(source.columns), len(self._lanes), 0))
-        self._origin = self._first = self._end = 0  # in steps or seconds
+        by_step = source.axis == packing.STEP_AXIS
+        self._slot = pacing.WIDE_READING_S if is_wide and not by_step else 1  # steps or seconds
+        self._unit = packing.unit_of(source.axis) * self._slot
+        self._length = _fewest_steps(len(self._lanes)) if by_step else TIME_SPAN_S // self._slot
+        self._types = [
+            np.float32 if is_wide and at not in source.wide else np.float64
+            for at in source.columns.values()
+        ]
+        self._clear()
         self._read_to: list[int] = []
 
     def catch_up(self, connection: sa.Connection) -> None:
-        newest = connection.execute(sa.select(sa.func.max(chunks.c.key))).scalar() or 0
+        newest = connection.execute(_NEWEST).scalar() or 0
         if not self._read_to:
             self._read_afresh(connection)
-        elif newest > self._read_to[0]:
-            # The sum keeps the planner on the primary key, which skips all the older chunks.
-            own = (chunks.c.series_key + 0 == self.source.key, chunks.c.key > self._read_to[0])
-            packed = connection.execute(sa.select(*PACKED).where(*own)).all()
-            self._add(packing.unpack(packed, list(self.source.columns.values())))
+        else:
+            positions = list(self.source.columns.values())
+            since = {"key": self.source.key, "after": self._read_to[0]}
+            for packed in connection.execute(_SINCE, since).partitions(_CHUNKS_AT_ONCE):
+                self._add(packing.unpack(packed, positions))
+            for rows in waiting_rows(connection, self.source, positions):
+                self._add(rows)
         # Two servers on one PostgreSQL commit keys out of order, so there reads overlap.
         overlap = [] if connection.dialect.name == "sqlite" else self._read_to[-1:]
         self._read_to = [*overlap, newest]
@@ -119,12 +157,18 @@ class _Tail:
             self._read_afresh(connection)
 
     def window(self) -> Window:
-        first = max(self._first, self._end - self._length)
-        cells = self._grid[:, :, first - self._origin : self._end - self._origin]
-        cells.flags.writeable = False
-        x = np.arange(first, self._end, dtype=np.float64)
+        first, slot = max(self._first, self._end - self._length), self._slot
+        cells = [grid[:, first - self._origin : self._end - self._origin] for grid in self._grids]
+        for view in cells:
+            view.flags.writeable = False
         columns: dict[Any, packing.Floats] = dict(zip(self.source.columns, cells, strict=True))
-        return Window(self._lanes, x, columns)
+        x = np.arange(first * slot, self._last_x + 1, dtype=np.float64)
+        if slot == 1:
+            return Window(self._lanes, x, columns)
+        spread = _Lazy(
+            lambda: list(columns), lambda name: columns[name].repeat(slot, 1)[:, : len(x)]
+        )
+        return Window(self._lanes, x, spread)
 
     def _wanted_length(self) -> int:
         if self.source.axis != packing.STEP_AXIS or self._end - self._first < self._length:
@@ -133,12 +177,21 @@ class _Tail:
         span_s = np.fmax.reduce(times, axis=None) - np.fmin.reduce(times, axis=None)
         return window_steps(float(np.fmax(span_s, 1e-3)) / self._length / 1.5, len(self._lanes))
 
+    def _clear(self) -> None:
+        self._grids: list[Any] = [np.empty((len(self._lanes), 0), kind) for kind in self._types]
+        self._origin = self._first = self._end = self._room = 0  # in slots
+        self._last_x = -1  # in steps or seconds
+
     def _read_afresh(self, connection: sa.Connection) -> None:
-        self._grid = self._grid[:, :, :0]
-        self._origin = self._first = self._end = 0
-        if (extent := raw_extent(connection, self.source)) is not None:
-            span = (extent[1] - self._length * self._unit, extent[1])
-            self._add(read_rows(connection, self.source, list(self.source.columns), *span))
+        self._clear()
+        if (extent := raw_extent(connection, self.source)) is None:
+            return
+        first, columns = extent[1] - self._length * self._unit, list(self.source.columns)
+        # The newest first, so that the grid never moves. In parts, which bounds the memory.
+        stride = max(_ROWS_AT_ONCE // len(self._lanes), 1) * self._unit
+        for last in range(extent[1], max(first, extent[0]) - 1, -stride):
+            start = max(last - stride + 1, first)
+            self._add(read_rows(connection, self.source, columns, start, last))
 
     def _add(self, rows: packing.Rows) -> None:
         if not len(rows.x):
@@ -146,73 +199,71 @@ class _Tail:
         x = rows.x // self._unit
         end = max(self._end, int(x.max()) + 1)
         start = end - self._length
-        if end > self._origin + self._grid.shape[2]:
-            # A new array, so that windows already handed out stay as they are.
-            grid = np.full((*self._grid.shape[:2], self._length * 5 // 4), np.nan)
-            kept = self._grid[:, :, start - self._origin : self._end - self._origin]
-            grid[:, :, : kept.shape[2]] = kept
-            self._grid, self._origin = grid, start
+        if end > self._origin + self._room:
+            self._room = self._length * 9 // 8
+            for at, old in enumerate(self._grids):
+                # A new array, so that windows already handed out stay as they are.
+                self._grids[at] = grid = np.full((len(old), self._room), np.nan, old.dtype)
+                kept = old[:, start - self._origin : self._end - self._origin]
+                grid[:, : kept.shape[1]] = kept
+            self._origin = start
         self._first = min(self._first, int(x.min())) if self._end else int(x.min())
         self._end = end
+        self._last_x = max(self._last_x, int(rows.x.max()) * self._slot // self._unit)
         # A lane newer than ``source`` makes the next look start afresh.
         inside = (x >= start) & (rows.lane < len(self._lanes))
-        lane, slot = self._row_of_lane[rows.lane[inside]], x[inside] - self._origin
-        for cells, values in zip(self._grid, rows.values[:, inside], strict=True):
+        places = self._row_of_lane[rows.lane[inside]] * self._room + x[inside] - self._origin
+        for grid, values in zip(self._grids, rows.values[:, inside], strict=True):
             known = ~np.isnan(values)  # a row may come in parts
-            cells[lane[known], slot[known]] = values[known]
+            grid.ravel()[places[known]] = values[known]
 
 
 _tails: IdleCache[_Tail] = IdleCache()
 _tails_lock = threading.Lock()
 
 
-def _latest(connection: sa.Connection, source: Series) -> Window:
+def _latest(connection: sa.Connection, source: Series, is_wide: bool) -> Window:
     with _tails_lock:
         tail = _tails.get(connection, source.key)
-        if tail is None or tail.source != source:
-            tail = _Tail(source)
+        if tail is None or (tail.source, tail.is_wide) != (source, is_wide):
+            tail = _Tail(source, is_wide)
         _tails.put(connection, source.key, None)  # one that fails to catch up is not kept
         tail.catch_up(connection)
-        _tails.put(connection, source.key, tail)
+        _tails.put(connection, source.key, tail, is_wide)
         return tail.window()
 
 
 def _history(connection: sa.Connection, source: Series) -> Window:
     """From the rollups alone, so it lags by a few seconds."""
     lanes = _in_order(tuple(source.lanes))
-    own = (rollups.c.series_key == source.key, rollups.c.column == 0)
     for width in widths_of(source) or WIDTHS:
-        latest = sa.select(rollups.c.bucket).where(*own, rollups.c.width == width)
-        latest = latest.order_by(rollups.c.bucket.desc()).limit(MAX_BUCKETS + 1)
-        numbers = list(connection.execute(latest).scalars())[::-1]
+        place = {"series_key": source.key, "width": width, "column": 0}
+        numbers = connection.scalars(_LAST_BUCKETS, place).all()[::-1]
         if len(numbers) <= MAX_BUCKETS:
             break
-    row_of = {number: row for row, number in enumerate(numbers)}
-    order = [source.lanes[name] for name in lanes]
+    slot_of = {number: slot for slot, number in enumerate(numbers)}
 
-    def load(name: str) -> Buckets:
-        buckets = Buckets.empty(len(numbers), len(lanes))
-        stored = sa.select(rollups.c.bucket, rollups.c.data).where(
-            rollups.c.series_key == source.key,
-            rollups.c.width == width,
-            rollups.c.column == source.columns[name],
-            rollups.c.bucket.in_(numbers),
+    def load(name: str, figure: Callable[[Buckets], packing.Floats]) -> packing.Floats:
+        """A few buckets at a time: all four figures of a wide run would fill the memory."""
+        cells, is_wide = (
+            np.full((len(lanes), len(numbers)), np.nan),
+            source.columns[name] in source.wide,
         )
-        for number, data in connection.execute(stored):
-            buckets.set_packed(row_of[number], 0, data, packing.is_wide(source.kind, name))
-        return buckets
+        own = {**place, "column": source.columns[name], "first": min(numbers, default=0)}
+        for part in connection.execute(_BUCKETS_FROM, own).partitions(
+            _ROWS_AT_ONCE // len(lanes) + 1
+        ):
+            stored = [(slot_of[number], data) for number, data in part if number in slot_of]
+            buckets = Buckets.empty(len(stored), len(lanes))
+            for row, (_, data) in enumerate(stored):
+                buckets.set_packed(row, 0, data, is_wide)
+            values = np.where(buckets.count > 0, figure(buckets), np.nan)
+            cells[:, [slot for slot, _ in stored]] = values.T[order]
+        return cells
 
     def names() -> list[str]:
         return list(source.columns)
 
-    loaded = _Lazy(names, load)
-
-    def means(name: str) -> packing.Floats:
-        count = np.where(loaded[name].count > 0, loaded[name].count, np.nan)
-        return (loaded[name].total / count).T[order]
-
-    def lows(name: str) -> packing.Floats:
-        return np.where(loaded[name].count > 0, loaded[name].low, np.nan).T[order]
-
-    x = np.array(numbers, np.float64) * width
-    return Window(lanes, x, _Lazy(names, means), _Lazy(names, lows))
+    order, x = [source.lanes[name] for name in lanes], np.array(numbers, np.float64) * width
+    means = _Lazy(names, lambda name: load(name, lambda b: b.total / np.maximum(b.count, 1)))
+    return Window(lanes, x, means, _Lazy(names, lambda name: load(name, lambda b: b.low)))

@@ -48,4 +48,4 @@ class Presence:
         def draw(name: str) -> bytes:
             return hashlib.sha256(f"{name} {task}".encode()).digest()
 
-        return max(self.present, key=draw) == self.name
+        return self.present == [self.name] or max(self.present, key=draw) == self.name

@@ -151,4 +151,4 @@ def _last_output(snapshot: Snapshot, host: str | None) -> str | None:
     return "\n".join(lines[-_LAST_OUTPUT_LINES:]).strip()[-_LAST_OUTPUT_CHARS:] or None
 
 
-RULE = Rule("crash", judge)
+RULE = Rule("crash", judge, is_prompt=True)

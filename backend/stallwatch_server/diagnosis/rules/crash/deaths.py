@@ -16,7 +16,7 @@ from stallwatch._core.errors.log import Log, PrintedError
 from stallwatch._core.errors.tracebacks import failure_of
 from stallwatch._core.errors.watchdog import WatchdogLines
 from stallwatch._core.stacks import working_threads
-from stallwatch_server.snapshot import FRESH_S, Process, Snapshot
+from stallwatch_server.snapshot import Process, Snapshot
 
 _SHELL_SIGNAL_BASE = 128  # a shell's exit code for a child that died of a signal
 _SHELL_SIGNALS = range(1, 16)
@@ -54,7 +54,7 @@ def job_end(snapshot: Snapshot, now: float) -> JobEnd:
         silent=[
             Death(Failure(VANISHED, rank=rank.rank), rank.heard_at, rank.host)
             for rank in snapshot.ranks
-            if now - rank.heard_at > FRESH_S
+            if now - rank.heard_at > rank.fresh_s
         ],
         commands=list(_launcher_deaths(snapshot)),
         launchers_have_ended=bool(launchers) and all(p.has_ended for p in launchers),

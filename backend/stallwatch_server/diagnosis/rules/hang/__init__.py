@@ -109,4 +109,6 @@ def _relapse_s(finding: Finding, snapshot: Snapshot) -> float:
     return _CLEAR_S if stands_still else _MOVING_S
 
 
-RULE = Rule("hang", judge, _CLEAR_S, has_recovered=has_recovered, relapse_s=_relapse_s)
+RULE = Rule(
+    "hang", judge, _CLEAR_S, is_prompt=True, has_recovered=has_recovered, relapse_s=_relapse_s
+)

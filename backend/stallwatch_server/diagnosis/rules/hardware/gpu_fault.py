@@ -110,4 +110,4 @@ def _user_of(snapshot: Snapshot, host: str, gpu: wire.Gpu) -> Suspect | None:
 
 
 # Broken hardware does not mend while the job runs.
-RULE = Rule("gpu_fault", judge, clear_s=math.inf)
+RULE = Rule("gpu_fault", judge, clear_s=math.inf, is_prompt=True)
