@@ -16,6 +16,7 @@ from benchmarks.agent import (
     exit_delay,
     footprint,
     memory_lines,
+    probes,
     slowdown,
     start_up,
     step_cost,
@@ -49,6 +50,7 @@ def _on_stage(measure: Callable[[Stage], Iterator[Figure]]) -> Row:
 
 ROWS: dict[str, Row] = {
     "step": _on_stage(step_cost.measure),
+    "probes": _on_stage(probes.measure),
     "slowdown": _on_stage(slowdown.measure),
     "capture": _on_stage(capture.measure),
     "cuda": _on_stage(cuda.measure),

@@ -97,7 +97,7 @@ def test_of_200_runs_a_hang_is_judged_first_and_every_other_in_its_turn(store, m
 
 
 class Crowd:
-    """Rounds over runs that each take a tenth of a second to judge, on a clock of their own."""
+    """Rounds over runs that each take 40 ms to judge, on a clock of their own."""
 
     def __init__(self, store, monkeypatch, size):
         self.store, self.now, self.order, self.cpu_s = store, 1000.0, [], 0.0
@@ -110,7 +110,7 @@ class Crowd:
 
         def noted(run, *rest):
             self.order.append(run.id)
-            self.cpu_s += 0.1
+            self.cpu_s += 0.04
             return judge_one(run, *rest)
 
         judge.judge = noted
@@ -141,13 +141,13 @@ NAN = wire.Status(9, non_finite={"loss": wire.NonFinite(8, 9, in_a_row=2)})
 def test_healthy_runs_wait_their_turn_and_one_with_news_or_silence_does_not(
     store, monkeypatch, news
 ):
-    crowd = Crowd(store, monkeypatch, 40)
-    assert len(crowd.judged_after(0)) == len(crowd.judged_after(3)) == 40
+    crowd = Crowd(store, monkeypatch, 100)
+    assert len(crowd.judged_after(0)) == len(crowd.judged_after(3)) == 100
     assert crowd.judged_after(3) == []
     if news is not None:
         store.send(crowd.keys[7], at=crowd.now, **news)
     assert crowd.judged_after(11, silent=[] if news else crowd.keys[7:8]) == ["run-7"]
-    assert len(crowd.judged_after(30)) == 40
+    assert len(crowd.judged_after(30)) == 100
 
 
 def test_a_rank_that_reports_less_often_is_not_taken_for_silent():

@@ -85,7 +85,7 @@ class Lease:
     def _ask(self) -> Channel:
         """One for each job, since a scheduler ends all of a job's processes together."""
         who, settings = self._identity(), self._settings
-        job = (os.geteuid(), who.shared_run_id or who.run_id, who.project)
+        job = (os.geteuid(), who.cohort or who.shared_run_id or who.run_id, who.project)
         way = (settings.server, settings.token, settings.ca_file)
         digest = hashlib.sha256(ascii((job, way)).encode()).hexdigest()[:32]
         self._asked_for = address = f"\0stallwatch-relay-{digest}"
@@ -111,6 +111,7 @@ def _start(listener: socket.socket, settings: Settings) -> None:
             [sys.executable, "-I", "-S", _SCRIPT, str(listener.fileno())],
             stdin=orders,
             stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,  # it may outlast this rank, whose pipes must close
             pass_fds=[listener.fileno()],
             cwd="/",
             start_new_session=True,  # launchers signal whole process groups

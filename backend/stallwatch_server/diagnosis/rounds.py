@@ -21,6 +21,7 @@ SLICE_S, ROUTINE_PART = 0.4, 0.25  # of each round for the runs in trouble, and 
 ONE_RUN_SHARE, ALL_RUNS_SHARE = 0.04, 0.1
 LONGEST_REST_S = 15.0  # of one such run, for its own sake
 TROUBLED_REST_S, LARGE_REST_S = 1.5, 6.0
+USUAL_COST_S = 0.04
 LONGEST_HASTE_S = 60.0
 NEWS_S = 15.0  # for how long news keeps a run among those in trouble: a crash waits for more
 
@@ -110,7 +111,8 @@ class Rounds:
             turn.judged_at, turn.is_stalled = now, one.is_stalled
             turn.stalled_at, turn.news_at = run.stalled_at, run.news_at
             if not is_hasty:
-                turn.cost_s = time.thread_time() - began_s
+                # One slow judgement, such as a server's first, does not make a run a costly one.
+                turn.cost_s = min(time.thread_time() - began_s, max(2 * turn.cost_s, USUAL_COST_S))
                 turn.due_at = now + max(min(turn.cost_s / ONE_RUN_SHARE, LONGEST_REST_S), cycle_s)
             if clock.now() > deadline:
                 break

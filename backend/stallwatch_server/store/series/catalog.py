@@ -23,9 +23,8 @@ _MAX_CACHED = 65_536  # more than all live runs have, or each commit would load 
 _BY_KEY = sa.select(series).where(series.c.key == sa.bindparam("key"))
 _LANE_COUNT = sa.select(sa.func.max(lanes.c.number) + 1).where(lanes.c.series_key == series.c.key)
 _COUNTED = _BY_KEY.add_columns(_LANE_COUNT.scalar_subquery().label("lane_count"))
-_BY_KIND = sa.select(series).where(
-    series.c.attempt_key == sa.bindparam("attempt_key"), series.c.kind == sa.bindparam("kind")
-)
+_ALL = sa.select(series).where(series.c.attempt_key == sa.bindparam("attempt_key"))
+_BY_KIND = _ALL.where(series.c.kind == sa.bindparam("kind"))
 _LANE_NAMES = (
     sa.select(lanes.c.name)
     .where(lanes.c.series_key == sa.bindparam("key"), lanes.c.number >= sa.bindparam("first"))
@@ -64,6 +63,10 @@ def series_without_lanes(connection: sa.Connection, key: int) -> tuple[Series, i
     """With their count."""
     row = connection.execute(_COUNTED, {"key": key}).one()
     return _series(row, {}), row.lane_count or 0
+
+
+def all_series_without_lanes(connection: sa.Connection, attempt_key: int) -> list[Series]:
+    return [_series(row, {}) for row in connection.execute(_ALL, {"attempt_key": attempt_key})]
 
 
 def find_series(

@@ -16,8 +16,8 @@ from stallwatch_server.store.series import packing, parcels
 from stallwatch_server.store.series.catalog import (
     Catalog,
     Series,
+    all_series_without_lanes,
     series_by_key,
-    series_without_lanes,
 )
 from stallwatch_server.store.series.chunks import PACKED
 from stallwatch_server.store.series.packing import Ints, PackedTable
@@ -122,9 +122,8 @@ def unpack_parcels(connection: sa.Connection, attempt_key: int) -> Sequence[int]
     locks.lock_part(connection, locks.SERIES, attempt_key)
     by_series, stored_at = parcels.take(connection, attempt_key)
     made: list[_Chunk] = []
-    for key, pieces in by_series.items():
-        target, _ = series_without_lanes(connection, key)
-        for positions, tables in pieces.items():
+    for target in all_series_without_lanes(connection, attempt_key):  # a purge may have taken some
+        for positions, tables in by_series.get(target.key, {}).items():
             made += _chunks_of_piece(target, positions, tables, stored_at)
     return _insert(connection, made)
 
