@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.figures import Figure
 from benchmarks.server.fleet import Shape
-from benchmarks.server.ingest import hang_figure
-from benchmarks.server.trial import TARGET_DELAY_S, trial
+from benchmarks.server.ingest import hang_figure, load_figure
+from benchmarks.server.trial import trial
 
 SHAPE = Shape(16_384, steps_per_s=1)
 MEASURED_S = 300  # by then the rules' windows are full
@@ -22,14 +22,7 @@ def measure(folder: Path) -> Iterator[Figure]:
         joined_s = time.monotonic() - began_at
         load, hang_s = running.bear(MEASURED_S), running.hang_to_webhook_s()
         hung_mb = running.peak_mb()
-    yield Figure(
-        f"One server on SQLite, {SHAPE.ranks:,} ranks",
-        str(load),
-        f"{TARGET_PERCENT}%, {TARGET_MB} MB, {TARGET_DELAY_S:.0f} s",
-        load.percent <= TARGET_PERCENT
-        and load.peak_mb <= TARGET_MB
-        and load.delay_s < TARGET_DELAY_S,
-    )
+    yield load_figure(SHAPE.ranks, load, TARGET_PERCENT, TARGET_MB)
     yield hang_figure(hang_s)
     yield Figure("memory by then", f"{hung_mb:.0f} MB", f"{TARGET_MB} MB", hung_mb <= TARGET_MB)
     yield Figure("until the server had started and all had joined", f"{joined_s:.0f} s")

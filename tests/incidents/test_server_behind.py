@@ -97,9 +97,9 @@ def test_of_200_runs_a_hang_is_judged_first_and_every_other_in_its_turn(store, m
 
 
 class Crowd:
-    """Rounds over runs that each take 40 ms to judge, on a clock of their own."""
+    """Rounds over runs that take a set time to judge, on a clock of their own."""
 
-    def __init__(self, store, monkeypatch, size):
+    def __init__(self, store, monkeypatch, size, cost_s=0.04):
         self.store, self.now, self.order, self.cpu_s = store, 1000.0, [], 0.0
         monkeypatch.setattr("stallwatch_server.store.writer.COMMIT_INTERVAL_S", 0)
         monkeypatch.setattr(clock, "now", lambda: self.now)
@@ -110,7 +110,7 @@ class Crowd:
 
         def noted(run, *rest):
             self.order.append(run.id)
-            self.cpu_s += 0.04
+            self.cpu_s += cost_s
             return judge_one(run, *rest)
 
         judge.judge = noted
@@ -148,6 +148,25 @@ def test_healthy_runs_wait_their_turn_and_one_with_news_or_silence_does_not(
         store.send(crowd.keys[7], at=crowd.now, **news)
     assert crowd.judged_after(11, silent=[] if news else crowd.keys[7:8]) == ["run-7"]
     assert len(crowd.judged_after(30)) == 100
+
+
+def test_a_very_large_run_is_judged_when_its_stacks_are_in_and_when_a_rank_is_stuck(
+    store, monkeypatch
+):
+    crowd = Crowd(store, monkeypatch, 1, cost_s=2)
+    [key], standing = crowd.keys, wire.Status(9, "wait", 50, 3, 3, 3)
+    for _ in range(8):
+        assert crowd.judged_after(30)
+
+    def is_judged_after(seconds, **reports):
+        crowd.now += seconds
+        store.send(key, at=crowd.now, **{"status": standing, **reports})
+        return bool(crowd.judged_after(0, silent=[key]))
+
+    assert [is_judged_after(2, stall=STACKS), is_judged_after(2)] == [False, True]
+    assert [is_judged_after(2), is_judged_after(1, status=STUCK)] == [False, True]
+    assert store.run("run-0").state == "hung"
+    assert [is_judged_after(4, status=STUCK) for _ in range(3)] == [False, False, True]
 
 
 def test_a_rank_that_reports_less_often_is_not_taken_for_silent():

@@ -182,6 +182,7 @@ class Link:
             if self._welcomes == welcomes or time.monotonic() - began_at < STEADY_S:
                 self._relay_has_failed = True
                 break
+            self._relay_has_failed = False
             lease.note_success()
             self._closing.wait(FIRST_RETRY_S)
         return False

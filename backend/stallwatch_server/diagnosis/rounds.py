@@ -20,9 +20,10 @@ SLICE_S, ROUTINE_PART = 0.4, 0.25  # of each round for the runs in trouble, and 
 # these shares of a core.
 ONE_RUN_SHARE, ALL_RUNS_SHARE = 0.04, 0.1
 LONGEST_REST_S = 15.0  # of one such run, for its own sake
-TROUBLED_REST_S, LARGE_REST_S = 1.5, 6.0
+TROUBLED_REST_S = 1.5
+PUT_OFF_S = 6.0  # the longest that a very large run in trouble waits for news
+LONGEST_HASTE_S = 60.0  # for which its other rules are then left out
 USUAL_COST_S = 0.04
-LONGEST_HASTE_S = 60.0
 NEWS_S = 15.0  # for how long news keeps a run among those in trouble: a crash waits for more
 
 
@@ -34,16 +35,17 @@ class _Turn:
     stalled_at: float = 0.0  # the run's, when it was last judged
     news_at: float = 0.0
     is_stalled: bool = False
+    put_off_at: float | None = None
 
 
 def _is_worth_it(run: Watched, turn: _Turn, now: float, is_flooded: bool) -> bool:
-    """For a run in trouble that takes seconds to judge. The decisive word would have to wait."""
-    is_news = run.news_at != turn.news_at and run.state != "hung"
-    if is_news or now - turn.judged_at > 2 * LONGEST_REST_S:
+    """For a run that takes seconds to judge: the word that decides would wait that long."""
+    turn.put_off_at = turn.put_off_at or now
+    if (run.news_at != turn.news_at and run.state != "hung") or now - turn.put_off_at > PUT_OFF_S:
         return True
-    if run.stalled_at != turn.stalled_at:  # its stacks are best read once, when all are in
-        return not is_flooded and now - run.stalled_at > USUAL_WAIT_S
-    return now - turn.judged_at > LARGE_REST_S
+    # Its stacks are best read once, when all are in.
+    has_new_stacks = run.stalled_at != turn.stalled_at
+    return has_new_stacks and not is_flooded and now - run.stalled_at > USUAL_WAIT_S
 
 
 class Rounds:
@@ -77,7 +79,7 @@ class Rounds:
         self._judge_slice([run for *_, run in troubled], SLICE_S, cycle_s)
         self._judge_slice(routine, SLICE_S * ROUTINE_PART, cycle_s)
         # Runs that come all at once cannot all have their first turn at once.
-        first_due_at = min((turn.due_at for turn in turns.values()), default=None)
+        first_due_at = min((max(t.due_at, t.judged_at) for t in turns.values()), default=None)
         self._lag.judged_until = first_due_at and first_due_at + cycle_s
         large = [run for run in own if turns[run.key].cost_s > SLICE_S]
         self._lag.hurried_until = max((run.stalled_at + NEWS_S for run in large), default=0.0)
@@ -108,7 +110,7 @@ class Rounds:
             is_hasty = turn.due_at > now or (is_stalled and turn.cost_s > SLICE_S)
             is_hasty &= now - turn.due_at < LONGEST_HASTE_S
             judged.append(one := self._judge.judge(run, now, self._lag.unheard_s(now), is_hasty))
-            turn.judged_at, turn.is_stalled = now, one.is_stalled
+            turn.judged_at, turn.is_stalled, turn.put_off_at = now, one.is_stalled, None
             turn.stalled_at, turn.news_at = run.stalled_at, run.news_at
             if not is_hasty:
                 # One slow judgement, such as a server's first, does not make a run a costly one.

@@ -55,7 +55,7 @@ def pack_batch(
     if stall is not None:
         reports["stall"] = stall
     is_stalled = "stall" in reports or "testimony" in reports
-    is_news = batch.ending is not None or _shows_a_fault(batch)
+    is_news = "ending" in reports or "testimony" in reports or _shows_a_fault(batch)
     return PackedBatch(
         batch.at_s,
         batch.seq,
