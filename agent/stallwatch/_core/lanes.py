@@ -5,6 +5,7 @@ In `gpu` it is a GPU's UUID, and in `host` a host's name. The other lanes have p
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 
@@ -18,6 +19,7 @@ class WorkerLane(NamedTuple):
         return str(self.rank) if self.part is None else f"{self.rank}/{self.part}"
 
     @classmethod
+    @functools.lru_cache(maxsize=2**15)
     def parse(cls, lane: str) -> WorkerLane | None:
         rank, slash, part = lane.partition("/")
         if not rank.isdecimal() or (slash and not part.isdecimal()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar, get_args
@@ -34,6 +35,7 @@ class Seat(NamedTuple):
     place: Place = Place()
     host: str = ""
 
+    @functools.lru_cache(maxsize=2**14)  # noqa: B019 (a seat is a small value)
     def band(self, order: Order) -> _Band:
         if order == "rank":
             return _Band(label="")
@@ -44,6 +46,9 @@ class Seat(NamedTuple):
         if index is None:
             return _Band(role, label=role or "other")
         return _Band(role, index, f"{role} {order} {index}".strip())
+
+
+_NO_SEAT = Seat()
 
 
 def lateness(
@@ -58,7 +63,7 @@ def lateness(
     by_rank, timed = lane_order(reading.lanes), np.isfinite(reading.times)
     names = np.array(reading.lanes)[by_rank]
     busy_ms, step_ms = busy_ms[timed][:, by_rank], step_ms[timed][:, by_rank]
-    workers = [_seat(seats, lane) for lane in names]
+    workers = [_seat(seats, lane) for lane in names.tolist()]
     peers = _positions(worker.band("stage") for worker in workers)
     late = np.full_like(busy_ms, np.nan)
     usual_ms: dict[_Band, Floats] = {}
@@ -110,7 +115,7 @@ def peer_groups(seats: Mapping[int, Seat], lanes: Iterable[str]) -> dict[str, li
 
 def _seat(seats: Mapping[int, Seat], lane: str) -> Seat:
     parsed = WorkerLane.parse(lane)
-    return seats.get(parsed.rank, Seat()) if parsed else Seat()
+    return seats.get(parsed.rank, _NO_SEAT) if parsed else _NO_SEAT
 
 
 def _heavy_stages(

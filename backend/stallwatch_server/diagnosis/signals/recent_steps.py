@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ FEWEST_STEPS = 4
 STALE_S = 10.0
 _LANES_FOR_PACE = 8
 Indices = NDArray[np.intp]
-
-_parsed = functools.lru_cache(maxsize=2**15)(WorkerLane.parse)
 
 
 def step_s(snapshot: Snapshot) -> float:
@@ -68,7 +65,7 @@ def since_first_step_s(snapshot: Snapshot, now: float) -> float:
 
 def worker_of(snapshot: Snapshot, lane: str) -> tuple[Process | None, int | None]:
     """The rank of a lane such as "3" or "3/1", and the number after the slash."""
-    worker = _parsed(lane)
+    worker = WorkerLane.parse(lane)
     return (snapshot.by_rank.get(worker.rank), worker.part) if worker else (None, None)
 
 

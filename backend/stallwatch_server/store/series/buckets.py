@@ -49,7 +49,9 @@ class Buckets:
 
     def add_values(self, bucket: Ints, lane: Ints, values: Floats) -> None:
         known, lanes, flat = np.isfinite(values), self.cells.shape[2], self.cells.ravel()
-        places, values = bucket[known] * 4 * lanes + lane[known], values[known]
+        places = bucket * (4 * lanes) + lane
+        if not known.all():
+            places, values = places[known], values[known]
         np.minimum.at(flat, places, values)
         np.maximum.at(flat[lanes:], places, values)
         with np.errstate(over="ignore", invalid="ignore"):

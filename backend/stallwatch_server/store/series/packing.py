@@ -71,7 +71,9 @@ class Rows:
     values: Floats
 
     def where(self, chosen: NDArray[Any]) -> Rows:
-        return Rows(self.lane[chosen], self.x[chosen], self.values[:, chosen])
+        """By a mask or by positions. Indexing would leave each column scattered in memory."""
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        return Rows(self.lane[chosen], self.x[chosen], self.values.take(chosen, axis=1))
 
     def plus(self, others: Sequence[Rows]) -> Rows:
         if not others:

@@ -222,7 +222,8 @@ def read_buckets(
     width = max((w for w in widths_of(source) if size % (w * unit) == 0), default=None)
     known = [name for name in columns if name in source.columns]
     rows = read_rows(connection, source, known, start, last, only_unfolded=width is not None)
-    rows = rows.where((rows.x >= start) & (rows.x <= last))
+    if not (inside := (rows.x >= start) & (rows.x <= last)).all():
+        rows = rows.where(inside)
     numbers = (rows.x - start) // size
     result = dict.fromkeys(columns, Buckets.always_empty(count, len(source.lanes)))
     for name, values in zip(known, rows.values, strict=True):
