@@ -62,6 +62,7 @@ def test_the_conversation_is_accepted(kept, expected, new_server):
     server, conversation = new_server(), read_conversation(kept)
     answers = say_again(server, conversation)
     then = [msgspec.msgpack.decode(said) for _, who, said in conversation if who == "server"]
+    assert answers[0]["revision"] >= then[0].pop("revision", 0)
     assert answers[0].items() >= then[0].items()
     assert {a.get("seq") for a in answers} == {a.get("seq") for a in then}
     assert {answer["type"] for answer in answers} == {"welcome", "ack"}

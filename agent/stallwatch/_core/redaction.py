@@ -136,6 +136,9 @@ def redact_command(words: Sequence[str], known: Sequence[str] = ()) -> list[str]
     return sent
 
 
+_PLAIN = {int, float, bool, type(None)}  # most of a status; each would cost a call
+
+
 def redact_message(message: T, known: Sequence[str]) -> T:
     """A copy of a wire message, or of any part of one, that may be sent, spooled or printed."""
     texts: dict[tuple[str, bool], str] = {}  # stacks repeat their files and lines
@@ -150,8 +153,8 @@ def redact_message(message: T, known: Sequence[str]) -> T:
                 texts[key] = _fit(redact(value, known, is_source=key[1]), value)
             return texts[key]
         if isinstance(value, msgspec.Struct):
-            names = value.__struct_fields__
-            return type(value)(*[copy(getattr(value, name), name) for name in names])
+            fields = zip(msgspec.structs.astuple(value), value.__struct_fields__, strict=False)
+            return type(value)(*[v if type(v) in _PLAIN else copy(v, name) for v, name in fields])
         if isinstance(value, list):
             return [copy(item, field) for item in value]
         if isinstance(value, dict):

@@ -35,6 +35,9 @@ class Stoppages:
     def __init__(self) -> None:
         self._spans: tuple[tuple[float, float], ...] = ()  # replaced whole: other threads read it
 
+    def __bool__(self) -> bool:
+        return bool(self._spans)
+
     def add(self, began_at: float, until: float) -> None:
         spans = list(self._spans[-RECENT_STEPS:])
         while spans and spans[-1][1] >= began_at:
@@ -120,6 +123,8 @@ class UsualTimes:
         return list(filter(self._is_sound, self._long))
 
     def _is_sound(self, stay: _Stay) -> bool:
+        if not (self.stoppages or self.scheduled):  # as in nearly every job
+            return True
         span = stay.began_at, stay.began_at + stay.seconds
         return self.stoppages.within_s(*span) + self.scheduled.within_s(*span) < LONG_S
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
+import re
+import time
 from pathlib import Path
+
+LIMITS_HOLD_S = 10.0  # they hardly ever change
+_OOM_KILLS = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(errors="replace")
+        return path.read_bytes().decode(errors="replace")
     except OSError:
         return ""
 
@@ -26,7 +30,6 @@ def _counters(path: Path) -> dict[str, int]:
 
 class MemoryGroup:
     def __init__(self, root: Path = Path("/")) -> None:
-        self._root = root
         groups = [line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines()]
         paths = {kind: group[-1] for group in groups for kind in "".join(group[1:2]).split(",")}
         self._is_v1 = "memory" in paths
@@ -34,6 +37,10 @@ class MemoryGroup:
         own = Path(paths.get("memory" if self._is_v1 else "", "/").lstrip("/"))
         # Innermost first. A container sees its own group at the mount, under the host's name.
         self._folders = [mount / part for part in (own, *own.parents) if ".." not in part.parts]
+        self._limits: dict[Path, float] = {}
+        self._limits_due_at = 0.0
+        name = "memory.oom_control" if self._is_v1 else "memory.events"
+        self._kill_counts = [*(folder / name for folder in self._folders), root / "proc/vmstat"]
 
     def used_and_limit(self, physical_bytes: int) -> tuple[int, int] | None:
         """In bytes, for the tightest limit; None if none is below the machine's own memory."""
@@ -42,7 +49,10 @@ class MemoryGroup:
             if self._is_v1
             else ("memory.max", "memory.current", "")
         )
-        limits = {folder: _number(folder / limit_file) or math.inf for folder in self._folders}
+        if time.monotonic() >= self._limits_due_at:
+            self._limits = {f: _number(f / limit_file) or math.inf for f in self._folders}
+            self._limits_due_at = time.monotonic() + LIMITS_HOLD_S
+        limits = self._limits
         # Of equal limits the outermost is reached first.
         folder = min(reversed(self._folders), key=limits.__getitem__)
         if limits[folder] >= physical_bytes or (used := _number(folder / usage_file)) is None:
@@ -54,8 +64,8 @@ class MemoryGroup:
 
     def oom_kills(self) -> int | None:
         """In this process's group where the kernel counts them so, otherwise on the whole host."""
-        name = "memory.oom_control" if self._is_v1 else "memory.events"
-        for path in (*(folder / name for folder in self._folders), self._root / "proc/vmstat"):
-            with contextlib.suppress(KeyError):
-                return _counters(path)["oom_kill"]
+        for path in self._kill_counts:
+            if found := _OOM_KILLS.search(_read(path)):
+                self._kill_counts = [path]
+                return int(found[1])
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import time
@@ -27,6 +28,11 @@ def _resident_mib(pid: int | str, *kinds: bytes) -> float | None:
         return sum(int(status.split(b"\n%b:" % kind)[1].split(None, 1)[0]) for kind in kinds) / 1024
     except (OSError, IndexError, ValueError):
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_physical(disk: str) -> bool:
+    return os.path.exists(f"/sys/block/{disk}/device")
 
 
 class HostSampler:
@@ -76,9 +82,7 @@ class HostSampler:
     def _disks(self) -> Row:
         # Partitions, RAID and loop devices would count the same bytes again.
         named = psutil.disk_io_counters(perdisk=True, nowrap=False) or {}
-        disks = [
-            disk for name, disk in named.items() if os.path.exists(f"/sys/block/{name}/device")
-        ]
+        disks = [disk for name, disk in named.items() if _is_physical(name)]
         if not disks:
             return {}
         return {

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import platform
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ _LIBRARIES = (
     "pytorch_lightning", "ray", "torchvision", "transformer_engine", "transformers", "triton",
     "trl",
 )  # fmt: skip
+VERSIONS_HOLD_S = 10.0  # unless the job imports something
 _PREFIXES = ("CUDA_", "CUBLAS_", "CUDNN_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_")
 _NAMES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -75,7 +78,7 @@ class RunFacts:
             directory=self._directory and clip(self._directory, MAX_LINE_CHARS),
             git_commit=self._commit,
             script_digest=self._script_digest,
-            versions=_versions(),
+            versions=dict(_versions(len(sys.modules), time.monotonic() // VERSIONS_HOLD_S)),
             cpu_model=self._cpu_model,
             cpu_cores=self._cpu_cores,
             variables=self._variables,
@@ -97,7 +100,8 @@ def _command() -> list[str]:
     return sys.orig_argv
 
 
-def _versions() -> dict[str, str]:
+@functools.lru_cache(maxsize=1)
+def _versions(*edition: float) -> dict[str, str]:
     build = sys.modules.get("torch.version")  # torch may be absent, or half imported
     versions = {
         "python": platform.python_version(),
