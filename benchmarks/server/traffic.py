@@ -32,7 +32,7 @@ _READINGS: dict[SeriesKind, tuple[dict[str, float], dict[str, float]]] = {
     "allocator": (
         {"allocated_mib": 4e4},
         {"reserved_mib": 5e4, "peak_mib": 4.8e4}
-        | {"allocated_mib_total": 1e6, "retries_total": 0.0, "steps_total": 0.0},
+        | dict[str, float](allocated_mib_total=1e6, retries_total=0, steps_total=0),
     ),
     "process": ({"cpu_percent": 100, "rss_mib": 9000, "own_mib": 8000, "loader_mib": 2000}, {}),
     "host": (
