@@ -38,6 +38,11 @@ class _Turn:
     put_off_at: float | None = None
 
 
+def _rest_s(cost_s: float) -> float:
+    """What a large run costs beyond the usual counts twice, which halves its share of a core."""
+    return min((cost_s + max(cost_s - USUAL_COST_S, 0)) / ONE_RUN_SHARE, LONGEST_REST_S)
+
+
 def _is_worth_it(run: Watched, turn: _Turn, now: float, is_flooded: bool) -> bool:
     """For a run that takes seconds to judge: the word that decides would wait that long."""
     turn.put_off_at = turn.put_off_at or now
@@ -115,7 +120,7 @@ class Rounds:
             if not is_hasty:
                 # One slow judgement, such as a server's first, does not make a run a costly one.
                 turn.cost_s = min(time.thread_time() - began_s, max(2 * turn.cost_s, USUAL_COST_S))
-                turn.due_at = now + max(min(turn.cost_s / ONE_RUN_SHARE, LONGEST_REST_S), cycle_s)
+                turn.due_at = now + max(_rest_s(turn.cost_s), cycle_s)
             if clock.now() > deadline:
                 break
         self._judge.await_stored(judged)

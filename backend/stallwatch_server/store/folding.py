@@ -21,7 +21,7 @@ from stallwatch_server.store.writer import Writer
 
 T = TypeVar("T")
 INTERVAL_S, LONGEST_INTERVAL_S = 5.0, 20.0  # between passes over the chunks
-SHARE = 0.03  # of a core; a pass that would take more comes later
+SHARE = 0.015  # of a core; a pass that would take more comes later
 SLICE_S, REST_S = 0.1, 0.3
 MAX_PASS_CHUNKS, MAX_PASS_PARCELS = 200_000, 8192
 PARCEL_WAIT_S = 120.0
