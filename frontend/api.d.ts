@@ -540,6 +540,7 @@ export interface RunDetail {
   attempts: number;
   attempt: Attempt | null;
   workers: Worker[];
+  silent_after_s: number;
   layout: JobLayout | null;
   gpus: RunGpu[];
   lost_batches: number;

@@ -69,7 +69,10 @@ class Services:
     def batch_interval_s(self) -> int:
         """What it asks of its agents. Most of a batch's cost is the same however much it holds."""
         load = self.agent_sockets + self.connected_agents / BUNDLED_PER_MESSAGE
-        longest_s = min(pacing.LONGEST_INTERVAL_S, int(self.settings.no_contact_after // 3))
+        longest_s = int(self.settings.no_contact_after // 3)
+        # Only a huge job's ranks take up a longer one, and some of them are always heard.
+        if longest_s >= pacing.BUSY_INTERVAL_S:
+            longest_s = pacing.longest_interval_s(self.connected_agents)
         return max(min(math.ceil(load / MESSAGES_PER_S), longest_s), 1)
 
     def note_use(self) -> None:

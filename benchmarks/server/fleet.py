@@ -82,6 +82,7 @@ class _Player:
         self._shape, pace = shape, shape.steps_per_s
         world_size = 1 if shape.links == "runs" else shape.ranks
         self._is_small = world_size <= pacing.DETAILED_RANKS
+        self._longest_s = pacing.longest_interval_s(world_size)
         self._interval_s = 1  # until a server asks for more
         self._ranks = [
             Rank(f"{RUN_ID}-{n}" if shape.links == "runs" else RUN_ID, n, world_size, pace)
@@ -173,7 +174,7 @@ class _Player:
             if hung_s < 0:
                 # Whole seconds of steps, so that few sizes of table have to be made up.
                 pace = self._shape.steps_per_s
-                seconds = min((step - rank.step) // pace, pacing.LONGEST_INTERVAL_S + 1)
+                seconds = min((step - rank.step) // pace, self._longest_s + 1)
                 batch = rank.training(at_s, seconds, bundler)
             else:
                 rank.step, is_culprit = step, rank.number == self._culprit
@@ -188,7 +189,7 @@ class _Player:
             if not isinstance(answer, (wire.Ack, wire.Acks)):
                 raise RuntimeError(f"the server said {answer}")
             for ack in answer.acks if isinstance(answer, wire.Acks) else [answer]:
-                self._interval_s = ack.interval_s
+                self._interval_s = min(ack.interval_s, self._longest_s)
                 sent = self._unanswered[ack.process_id or first_id]
                 while sent and sent[0][0] <= ack.seq:
                     self._delays_s.append(now - sent.popleft()[1])

@@ -65,6 +65,7 @@ export function follow(path, query, onData) {
       timer = setTimeout(retry, SILENCE_MS);
       showConnection(false);
       const news = JSON.parse(event.data);
+      if (!Object.keys(news).length) return; // a heartbeat
       if ("behind" in news) showLag(news.behind);
       data = { ...data, ...news };
       onData(data);

@@ -14,7 +14,7 @@ const MAX_ROLES = 8;
 const CELLS_ACROSS = 96;
 
 /** @template T, K @param {T[]} items @param {(item: T) => K} keyOf */
-function grouped(items, keyOf) {
+export function grouped(items, keyOf) {
   /** @type {Map<K, T[]>} */
   const groups = new Map();
   for (const item of items) {

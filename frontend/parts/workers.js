@@ -4,7 +4,7 @@ import { el } from "../lib/dom.js";
 import { counted, duration, number, numbered, sentence, words } from "../lib/format.js";
 import { simulatedTag } from "./badges.js";
 import { leadingAlarms, rolesIn } from "./evidence.js";
-import { layoutTables, whoArePeers } from "./layout-map.js";
+import { grouped, layoutTables, whoArePeers } from "./layout-map.js";
 import { placeOf, unbroken, withTimes } from "./places.js";
 
 /** @typedef {import("../api.d.ts").Worker} Worker */
@@ -13,7 +13,7 @@ import { placeOf, unbroken, withTimes } from "./places.js";
 const MAX_TILES = 16;
 const MAX_NOTABLE_TILES = 6;
 const MAX_NUMBERED = 64;
-const STALE_S = 8;
+const MAX_CELLS = 1024; // of single workers; a larger job gets one for each host
 const LONG_PHASE_S = 3; // a shorter stay is only where the last glance happened to fall
 const ACTIVITIES = new Map([
   ["other", "Between phases"],
@@ -33,7 +33,8 @@ function roleFinder(page) {
     if (named.has(`${rank}/${replica}`) || named.has(`${rank}/null`)) return "suspect";
     if (condition === "absent" || condition === "failed") return condition;
     if (condition === "finished" || condition === "stopped") return "ended";
-    if (condition === "suspended" || page.now - (heard_at ?? 0) > STALE_S) return "silent";
+    const isUnheard = page.now - (heard_at ?? 0) > page.silent_after_s;
+    if (condition === "suspended" || isUnheard) return "silent";
     return waiting.has(rank) || (phase === "wait" && phase_s >= LONG_PHASE_S)
       ? "waiting"
       : "working";
@@ -78,18 +79,47 @@ function tile(worker, role, { now, layout }) {
   );
 }
 
-/** @param {{worker: Worker, role: string}[]} all @param {RunDetail["layout"]} layout */
-function map(all, layout) {
-  const tallies = ROLES.map((role) => ({ role, count: all.filter((w) => w.role === role).length }));
-  const present = tallies.filter(({ count }) => count);
-  const tally = (/** @type {typeof present[0]} */ t) => `${number(t.count)} ${words(t.role)}`;
-  const numberedMap = layout && all.length <= MAX_NUMBERED;
+/** @typedef {{worker: Worker, role: string}[]} Cast */
+
+/** @param {Cast} all */
+const rolesOf = (all) =>
+  ROLES.map((role) => ({ role, count: all.filter((w) => w.role === role).length })).filter(
+    ({ count }) => count,
+  );
+
+/** @param {{role: string, count: number}} each */
+const tally = ({ role, count }) => `${number(count)} ${words(role)}`;
+
+/** @param {Cast} all @param {RunDetail["layout"]} layout */
+function workerCells(all, layout) {
+  const isNumbered = layout && all.length <= MAX_NUMBERED;
   const cells = all.map(({ worker, role }) => {
     const title = [nameOf(worker), placeOf(layout, worker.rank)?.name, whereIs(worker), role];
     const [cell, about] = [`i.cell.${role}`, { title: title.filter(Boolean).join(" · ") }];
-    const node = numberedMap ? el("span", about, el(cell), worker.rank) : el(cell, about);
+    const node = isNumbered ? el("span", about, el(cell), worker.rank) : el(cell, about);
     return { rank: worker.rank, node };
   });
+  return {
+    kind: `${all.length > 256 ? ".dense" : isNumbered ? ".numbered" : ""}${layout ? ".by-place" : ""}`,
+    nodes: layout ? layoutTables(layout, cells) : cells.map(({ node }) => node),
+  };
+}
+
+/** Each looks like its most troubled worker. @param {Cast} all */
+function hostCells(all) {
+  const hosts = grouped(all, ({ worker }) => worker.host ?? "No known host");
+  const nodes = [...hosts].map(([host, own]) => {
+    const roles = rolesOf(own);
+    return el(`i.cell.${roles[0].role}`, { title: `${host} · ${roles.map(tally).join(", ")}` });
+  });
+  return { kind: hosts.size > 256 ? ".dense" : "", nodes };
+}
+
+/** @param {Cast} all @param {RunDetail["layout"]} layout */
+function map(all, layout) {
+  const present = rolesOf(all);
+  const isByHost = all.length > MAX_CELLS;
+  const { kind, nodes } = isByHost ? hostCells(all) : workerCells(all, layout);
   return [
     layout &&
       el(
@@ -99,14 +129,15 @@ function map(all, layout) {
         el("span.muted", {}, whoArePeers(layout)),
       ),
     el(
-      `div.map${all.length > 256 ? ".dense" : numberedMap ? ".numbered" : ""}${layout ? ".by-place" : ""}`,
+      `div.map${kind}`,
       { role: "img", "aria-label": `Every worker: ${present.map(tally).join(", ")}` },
-      layout ? layoutTables(layout, cells) : cells.map(({ node }) => node),
+      nodes,
     ),
     el(
       "p.legend",
       {},
       present.map((each) => el("span", {}, el(`i.cell.${each.role}`), tally(each))),
+      isByHost && el("span.muted", {}, "Each cell is a host, and shows its most troubled worker."),
     ),
   ];
 }

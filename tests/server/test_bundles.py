@@ -99,7 +99,15 @@ def test_stalls_come_back_as_they_were_and_share_what_is_equal():
 
 @pytest.mark.parametrize(
     ("sockets", "agents", "no_contact_after", "interval_s"),
-    [(9, 9, 15, 1), (64, 512, 15, 1), (128, 1024, 15, 2), (2048, 16384, 15, 4), (999, 999, 4, 1)],
+    [
+        (9, 9, 15, 1),
+        (64, 512, 15, 1),
+        (128, 1024, 15, 2),
+        (1024, 8192, 15, 4),
+        (2048, 16384, 15, 8),
+        (2048, 16384, 9, 3),
+        (999, 999, 4, 1),
+    ],
 )
 def test_only_a_crowded_server_asks_for_fewer_batches(
     sockets, agents, no_contact_after, interval_s

@@ -289,8 +289,10 @@ class Monitor:
     @property
     def _interval_s(self) -> int:
         """Between batches. The waiting ranks of a very large job would swamp a server."""
-        is_small = self._identity.world_size <= pacing.DETAILED_RANKS
-        return 1 if is_small and self.watchdog.suspects_stall else self._link.outbox.interval_s
+        ranks = self._identity.world_size
+        if ranks <= pacing.DETAILED_RANKS and self.watchdog.suspects_stall:
+            return 1
+        return min(self._link.outbox.interval_s, pacing.longest_interval_s(ranks))
 
     def _period_at(self, now: float) -> tuple[int, int]:
         """Each gets a batch. Those of different runs on one host begin at different seconds."""

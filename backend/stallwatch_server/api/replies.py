@@ -225,6 +225,7 @@ class RunDetail(Push):
     attempts: int
     attempt: Attempt | None
     workers: list[Worker]
+    silent_after_s: int  # a worker that has not been heard for so long
     layout: JobLayout | None
     gpus: list[RunGpu]
     lost_batches: int

@@ -37,7 +37,7 @@ class Use:
 
 def current(reports: Sequence[LiveGpu], now: float) -> list[LiveGpu]:
     """A lost GPU has no readings to go by."""
-    return [report for report in reports if report.gpu.lost or now - report.read_at <= CURRENT_S]
+    return [r for r in reports if r.gpu.lost or now - r.read_at <= CURRENT_S + r.paced_s]
 
 
 def use_of(

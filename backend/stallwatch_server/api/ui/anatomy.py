@@ -13,6 +13,7 @@ from stallwatch._core.columns import Column, column_of
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
 from stallwatch_server.api.replies import Anatomy, Bar, MeanStep, RunName
 from stallwatch_server.api.ui.lateness import Seat, lateness, peer_groups
+from stallwatch_server.api.ui.push import refresh_s_for
 from stallwatch_server.api.ui.window import Window, lane_order, mean_by_lane
 from stallwatch_server.services import Server
 from stallwatch_server.store.database import Database
@@ -70,7 +71,7 @@ def read_anatomy(
 
 
 def seats_of(database: Database, run: Run, attempt: Attempt | None, lanes: int) -> dict[int, Seat]:
-    edition = (run.state, run.heard_at // SEATS_REFRESH_S, lanes)
+    edition = (run.state, run.heard_at // refresh_s_for(lanes, SEATS_REFRESH_S), lanes)
     return _seats(database, attempt and replace(attempt, steps=0), edition)
 
 

@@ -18,7 +18,7 @@ from stallwatch_server.api.ui.push import pushed
 from stallwatch_server.api.ui.training import describe_training, first_non_finite
 from stallwatch_server.api.ui.verdict import ranked_findings, verdict
 from stallwatch_server.api.ui.window import Moment
-from stallwatch_server.api.ui.workers import describe_workers
+from stallwatch_server.api.ui.workers import describe_workers, silent_after_s
 from stallwatch_server.diagnosis.lifecycle.course import Sequel, end_of
 from stallwatch_server.run_states import RunState
 from stallwatch_server.services import Server
@@ -54,7 +54,8 @@ def follow_run(
 ) -> replies.RunDetail | replies.UnknownRun:
     """Shows the attempt that is named, or else that of the finding or time, or else the latest."""
     try:
-        return _detail(server.database, viewer, run_id, attempt, finding, at)
+        storing_s = server.lag.storing_s(clock.now())
+        return _detail(server.database, viewer, run_id, attempt, finding, at, storing_s)
     except HTTPException:
         return replies.UnknownRun()  # it may be about to report
 
@@ -66,7 +67,9 @@ def _detail(
     number: int | None,
     finding_id: str | None,
     moment: float | None = None,
+    storing_s: float = 0.0,
 ) -> replies.RunDetail:
+    now = clock.now()  # what is read is as old as this, however long reading takes
     with database.read() as connection:
         run = run_or_404(connection, run_id, viewer)
         attempts = attempts_of(connection, run.key)
@@ -83,12 +86,13 @@ def _detail(
         lost_batches = count_lost_batches(connection, run.key)
         restarted = restarts.latest_restarts(connection, attempts, MAX_RESTARTS)
         series = search.series_kinds(connection, attempt.key) if attempt else {}
-        training = describe_training(connection, attempt, snapshot, state)
-    summed_up = verdict(run, state, ranked, lull_of(snapshot, clock.now()))
+        training = describe_training(connection, attempt, snapshot, state, now)
+    summed_up = verdict(run, state, ranked, lull_of(snapshot, now))
     needed = (finding_id, summed_up.finding_id)
     used, first = used_gpus(snapshot), next(iter(snapshot.ranks), None)
     heard_at = max((rank.heard_at for rank in snapshot.ranks), default=run.heard_at)
     return replies.RunDetail(
+        now=now,
         run=replies.Run.model_validate(run),
         verdict=summed_up,
         findings=[f for at, f in enumerate(ranked) if at < MAX_FINDINGS or f.id in needed],
@@ -97,6 +101,7 @@ def _detail(
         if attempt
         else None,
         workers=describe_workers(snapshot),
+        silent_after_s=silent_after_s(snapshot, storing_s),
         layout=describe_layout(snapshot),
         gpus=[
             replies.RunGpu(**asdict(gpu), host=host, used=uuid in used)

@@ -24,7 +24,7 @@ from stallwatch_server.api.replies import (
 )
 from stallwatch_server.api.ui.anatomy import STEP_MS
 from stallwatch_server.api.ui.lull import lull_of
-from stallwatch_server.api.ui.push import pushed
+from stallwatch_server.api.ui.push import pushed, refresh_s_for
 from stallwatch_server.api.ui.training import describe_training
 from stallwatch_server.api.ui.verdict import ranked_findings, verdict
 from stallwatch_server.run_states import ENDED, RunState
@@ -97,7 +97,8 @@ def _row(database: Database, run_id: str) -> RunRow | None:
         launchers = [] if attempts else load_launchers(connection, run.key)
     # A running job's silence is news too.
     as_of = clock.now() if run.state == "running" else run.heard_at
-    edition = (bool(attempts and attempts[-1].steps), as_of // TREND_REFRESH_S)
+    refresh_s = refresh_s_for(attempts[-1].world_size if attempts else 1, TREND_REFRESH_S)
+    edition = (bool(attempts and attempts[-1].steps), as_of // refresh_s)
     latest = replace(attempts[-1], steps=0) if attempts else None  # steps would defeat the cache
     trend, lull = _trend(database, latest, run.state, edition)
     if launchers:
@@ -113,16 +114,17 @@ def _trend(
     database: Database, attempt: Attempt | None, state: RunState, edition: object
 ) -> tuple[Trend, Verdict | None]:
     """The costly part of a row, and its lull. Worked out again only when ``edition`` changes."""
+    now = clock.now()
     with database.read() as connection:
         snapshot = load_snapshot(connection, attempt, [])
         steps = attempt and find_series(connection, attempt.key, "steps")
         reading = steps and downsample(connection, steps, [STEP_MS], SPARKLINE_POINTS)
-        training = describe_training(connection, attempt, snapshot, state)
+        training = describe_training(connection, attempt, snapshot, state, now)
     # The first bucket holds the warm-up, which would flatten the rest.
     slowest = np.fmax.reduce(means(reading.columns[STEP_MS]), axis=1)[1:] if reading else []
     sparkline = [round(float(ms), 3) for ms in slowest if np.isfinite(ms)]
     recent_ms = float(np.median(sparkline[-3:])) if sparkline else 0.0
-    gpus, lull = used_gpus(snapshot), lull_of(snapshot, clock.now())
+    gpus, lull = used_gpus(snapshot), lull_of(snapshot, now)
     simulated = any(gpu.simulated for gpu in gpus.values())
     rate = 1000 / recent_ms if recent_ms > 0 and (lull is None or state in ENDED) else None
     trend = Trend(

@@ -11,7 +11,6 @@ from fastapi import APIRouter
 from stallwatch._core.columns import Column
 from stallwatch._core.lanes import WorkerLane
 from stallwatch._core.places import Place
-from stallwatch_server import clock
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
 from stallwatch_server.api.replies import Line, Lines, Series, Training
 from stallwatch_server.api.ui.anatomy import STEP_MS, seats_of
@@ -38,11 +37,15 @@ RECENT_STEPS, RECENT_POINTS = 128, 8
 
 
 def describe_training(
-    connection: sa.Connection, attempt: Attempt | None, snapshot: Snapshot, state: RunState
+    connection: sa.Connection,
+    attempt: Attempt | None,
+    snapshot: Snapshot,
+    state: RunState,
+    now: float,
 ) -> Training:
     if attempt is None:
         return Training()
-    is_moving = state in ENDED or lull_of(snapshot, clock.now()) is None
+    is_moving = state in ENDED or lull_of(snapshot, now) is None
     loss = latest_loss(connection, attempt.key)
     # Runs from before the series of non-finite values have only the first such step.
     if loss and (step := first_non_finite(snapshot).get(loss.name, 0)) > loss.step:

@@ -10,6 +10,13 @@ from stallwatch_server.snapshot import Process, Snapshot
 from stallwatch_server.store.records.gpus import gpus_of
 
 MAX_ABSENT_RANKS = 4096
+SILENCE_MARGIN_S = 3
+
+
+def silent_after_s(snapshot: Snapshot, storing_s: float) -> int:
+    """Longer where the server has asked for fewer batches, or is late in storing them."""
+    fresh_s = max((rank.fresh_s for rank in snapshot.ranks), default=0)
+    return int(fresh_s + 2 * storing_s) + SILENCE_MARGIN_S
 
 
 def describe_workers(snapshot: Snapshot) -> list[Worker]:

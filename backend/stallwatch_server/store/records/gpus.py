@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import sqlalchemy as sa
 
+from stallwatch._core import pacing
 from stallwatch._core.columns import Column
 from stallwatch._core.wire import Gpu
 from stallwatch_server.run_states import LIVE
@@ -17,7 +18,7 @@ from stallwatch_server.store.records.snapshots import load_snapshot
 from stallwatch_server.store.series.catalog import find_series
 from stallwatch_server.store.series.chunks import raw_extent, read_rows
 
-_RECENT_MS = 10_000
+_RECENT_S = 10
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class LiveGpu:
     ranks: list[Process]  # on it, and not ended; ranks also report their hosts' other GPUs
     read_at: float
     readings: dict[Column, float]  # without those that are unknown
+    paced_s: int = 0  # by how much they may be older in a large job, or on a busy server
 
 
 def gpus_of(snapshot: Snapshot, process: Process) -> list[Gpu]:
@@ -57,19 +59,25 @@ def live_gpus(
         if run.state in LIVE and (projects is None or run.project in projects):
             for attempt in attempts_of(connection, run.key)[-1:]:
                 snapshot = load_snapshot(connection, attempt, [])
-                on_it, latest = ranks_on(snapshot), _readings(connection, attempt.key, columns)
+                on_it, paced_s = ranks_on(snapshot), _paced_s(snapshot)
+                latest = _readings(connection, attempt.key, columns, _RECENT_S + paced_s)
                 for uuid, (host, gpu) in snapshot.gpus.items():
                     ranks = [rank for rank in on_it.get(uuid, ()) if not rank.has_ended]
-                    yield LiveGpu(host, gpu, run, ranks, *latest.get(uuid, (0.0, {})))
+                    yield LiveGpu(host, gpu, run, ranks, *latest.get(uuid, (0.0, {})), paced_s)
+
+
+def _paced_s(snapshot: Snapshot) -> int:
+    interval_s = max((rank.status.interval_s for rank in snapshot.ranks), default=1)
+    return min(interval_s, pacing.LONGEST_INTERVAL_S) + pacing.reading_s(snapshot.world_size) - 2
 
 
 def _readings(
-    connection: sa.Connection, attempt_key: int, columns: list[Column]
+    connection: sa.Connection, attempt_key: int, columns: list[Column], span_s: int
 ) -> dict[str, tuple[float, dict[Column, float]]]:
     source = find_series(connection, attempt_key, "gpu")
     if source is None or (extent := raw_extent(connection, source)) is None:
         return {}
-    rows = read_rows(connection, source, [*columns], extent[1] - _RECENT_MS, extent[1])
+    rows = read_rows(connection, source, [*columns], extent[1] - 1000 * span_s, extent[1])
     uuids, readings = list(source.lanes), {}
     for lane, row in {rows.lane[row]: row for row in np.argsort(rows.x)}.items():
         values = zip(columns, rows.values[:, row].tolist(), strict=True)
