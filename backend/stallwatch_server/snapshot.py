@@ -93,6 +93,12 @@ class Process:
         return replace(self, heard_at=min(self.heard_at + unheard_s, now), received_at=received_at)
 
 
+def paced_s_of(ranks: Sequence[Process], world_size: int) -> int:
+    """How much later than usual a row may come, in a large job or to a busy server."""
+    interval_s = max((rank.status.interval_s for rank in ranks), default=1)
+    return min(interval_s, pacing.LONGEST_INTERVAL_S) - 1 + pacing.reading_s(world_size) - 1
+
+
 @dataclass(frozen=True)
 class Window:
     """Rows of a series, aligned: each column is lanes by ``x``, NaN where unknown.
@@ -104,6 +110,7 @@ class Window:
     x: NDArray[np.float64]  # steps, or seconds on the server's clock
     columns: Mapping[ColumnName, NDArray[np.float64]]
     lows: Mapping[ColumnName, NDArray[np.float64]] = field(default_factory=dict)  # of buckets
+    paced_s: int = 0  # see ``paced_s_of``
 
     def column(self, name: ColumnName) -> NDArray[np.float64]:
         found = self.columns.get(name)

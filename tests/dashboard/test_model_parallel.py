@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 
 from stallwatch._core import wire
 from stallwatch._core.findings import Suspect
+from stallwatch_server.store.ingest.registration import register
+from support.agents import hello
 from support.basics import BIN, clean_environment, wait_for
 from support.fleets import Mesh, PlayedMesh
 from support.server import Server
@@ -158,6 +160,22 @@ def test_1024_ranks_fold_to_a_few_boxes_and_a_map(site, page):
     page.goto(site.large_url)
     expect(page.locator(".places .cell")).to_have_count(1024)
     expect(page.locator(".cells").nth(3 * 8 + 5).locator(".suspect")).to_have_count(1)
+
+
+def test_above_1024_ranks_the_map_has_a_cell_for_each_host(tmp_path, cleanup, page):
+    ranks = 1032
+    with contextlib.closing(Store(f"sqlite:///{tmp_path}/test.db")) as store:
+        with store.database.write() as connection:
+            for rank in range(ranks):
+                greeting = hello("wide", rank, ranks)
+                greeting.host = f"node-{rank // 8}"
+                register(connection, greeting, 1)
+        store.save("wide", state="open", suspects=[Suspect(421)])
+    page.goto(f"{cleanup(Server(tmp_path, '--db', store.url)).url}/runs/wide")
+    expect(page.locator(".map .cell")).to_have_count(ranks // 8)
+    expect(page.locator(".map .suspect")).to_have_attribute(
+        "title", "node-52 · 1 suspect, 7 silent"
+    )
 
 
 @pytest.mark.parametrize(

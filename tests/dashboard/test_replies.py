@@ -1,4 +1,5 @@
 import inspect
+import threading
 import typing
 
 import pytest
@@ -13,7 +14,7 @@ from stallwatch._core.findings import Finding
 from stallwatch_server import clock
 from stallwatch_server.access.projects import ANYONE
 from stallwatch_server.api.replies import RunList
-from stallwatch_server.api.ui import fleet, run_detail, run_list
+from stallwatch_server.api.ui import fleet, push, run_detail, run_list
 from stallwatch_server.app import create_app
 from stallwatch_server.gpus.survey import Surveyor
 from stallwatch_server.settings import Settings
@@ -88,6 +89,21 @@ def test_a_push_has_the_charts_no_private_field_and_null_for_nan(store, http):
         served | {"attempt": 0, "current": True, "closing": None, "cost": None}
     ]
     assert second.keys() == {"now"}
+
+
+def test_a_page_hears_from_the_server_while_its_data_is_slow_to_load(store, http, monkeypatch):
+    store.join()
+    may_load, describe = threading.Event(), run_detail.describe_workers
+    monkeypatch.setattr(push, "HEARTBEAT_S", 0.01)
+    monkeypatch.setattr(run_detail, "describe_workers", lambda s: may_load.wait() and describe(s))
+    with http.websocket_connect("ws://localhost/api/ui/live/runs/run") as socket:
+        first = socket.receive_json()
+        may_load.set()
+        while not (page := socket.receive_json()):
+            pass
+    assert first == {}
+    assert page["silent_after_s"] == 8
+    assert page["run"]["id"] == "run"
 
 
 def test_status_reads_the_list_of_a_server_of_another_version(store, http):

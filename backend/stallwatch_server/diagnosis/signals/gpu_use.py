@@ -27,11 +27,13 @@ def lately(
 ) -> Floats | None:
     """A column's last seconds, if the series is that old and still goes on.
 
-    ``every_s`` is for a series that has a reading only once a step.
+    They end where all lanes have reported. ``every_s`` is for a series that has a reading only
+    once a step.
     """
-    if window is None or len(window.x) < seconds or now - window.x[-1] > STALE_S + every_s:
+    if window is None or (end := len(window.x) - window.paced_s) < seconds:
         return None
-    return window.column(name)[:, -seconds:]
+    is_stale = now - window.x[-1] > STALE_S + window.paced_s + every_s
+    return None if is_stale else window.column(name)[:, end - seconds : end]
 
 
 def throttled(snapshot: Snapshot, seconds: int, share: float, now: float) -> dict[str, str] | None:

@@ -41,7 +41,9 @@ def growing(
     for span_s in (span_s for span_s in SPANS_S if span_s >= least_s):
         if (values := lately(window, name, span_s, now, least_s / BLOCKS)) is None:
             return
-        steps = window.column("steps_total")[:, -span_s:] if name == "peak_mib" else None
+        steps = None
+        if name == "peak_mib":
+            steps = lately(window, "steps_total", span_s, now, least_s / BLOCKS)
         yield from _growing(window.lanes, values, span_s, wobble, steps)
     history = snapshot.history.get(kind)
     if history is not None and floor in history.lows:

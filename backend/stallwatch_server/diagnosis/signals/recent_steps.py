@@ -36,7 +36,9 @@ def step_s(snapshot: Snapshot) -> float:
 
 def whole_steps_s(snapshot: Snapshot, seconds: int) -> int:
     """At least that long, and long enough for readings to cover all phases of a step or two."""
-    return min(max(seconds, math.ceil(2 * step_s(snapshot))), TIME_SPAN_S)
+    window = snapshot.windows.get("steps")
+    longest_s = TIME_SPAN_S - (2 * window.paced_s if window else 0)
+    return min(max(seconds, math.ceil(2 * step_s(snapshot))), longest_s)
 
 
 def has_trained(snapshot: Snapshot, seconds: float, now: float) -> bool:
@@ -48,7 +50,7 @@ def has_trained(snapshot: Snapshot, seconds: float, now: float) -> bool:
     times = times[~np.isnan(times)]
     if len(times) < WARM_UP_STEPS:
         return False
-    gaps = np.append(times[1:], now) - times
+    gaps = np.append(times[1:], max(now - window.paced_s, times[-1])) - times
     pauses = np.flatnonzero(gaps > max(STALE_S / 2, 3 * float(median(gaps[-32:]))))
     if len(pauses):
         return bool(pauses[-1] + 1 < len(times) and times[-1] - times[pauses[-1] + 1] >= seconds)
@@ -104,13 +106,14 @@ class Steps:
         counts = cells.sum(axis=1)
         latest = times[chosen, cells.shape[1] - 1 - cells[:, ::-1].argmax(axis=1)]
         newest = np.fmax.reduce(latest[counts > 0])
-        current = (counts > 0) & (latest >= newest - STALE_S - 1.5 * gap_s)
+        stale_s = STALE_S + window.paced_s
+        current = (counts > 0) & (latest >= newest - stale_s - 1.5 * gap_s)
         current &= counts >= counts[current].max(initial=0) / 2
         slots = np.flatnonzero(cells[current].all(axis=0))
         if not current.any() or len(slots) < 2:
             return None
         steps = cls(window, chosen[current], slots, times[chosen[current][0], slots])
-        is_stale = now - steps.times[-1] > STALE_S + 3 * steps.span_s / len(slots)
+        is_stale = now - steps.times[-1] > stale_s + 3 * steps.span_s / len(slots)
         return None if is_stale else steps
 
     def __len__(self) -> int:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import sqlalchemy as sa
 
-from stallwatch._core import pacing
 from stallwatch._core.columns import Column
 from stallwatch._core.wire import Gpu
 from stallwatch_server.run_states import LIVE
-from stallwatch_server.snapshot import Process, Snapshot
+from stallwatch_server.snapshot import Process, Snapshot, paced_s_of
 from stallwatch_server.store.records.runs import Run, attempts_of, watched_runs
 from stallwatch_server.store.records.snapshots import load_snapshot
 from stallwatch_server.store.series.catalog import find_series
@@ -29,7 +28,7 @@ class LiveGpu:
     ranks: list[Process]  # on it, and not ended; ranks also report their hosts' other GPUs
     read_at: float
     readings: dict[Column, float]  # without those that are unknown
-    paced_s: int = 0  # by how much they may be older in a large job, or on a busy server
+    paced_s: int = 0  # by how much they may be older than usual
 
 
 def gpus_of(snapshot: Snapshot, process: Process) -> list[Gpu]:
@@ -59,16 +58,11 @@ def live_gpus(
         if run.state in LIVE and (projects is None or run.project in projects):
             for attempt in attempts_of(connection, run.key)[-1:]:
                 snapshot = load_snapshot(connection, attempt, [])
-                on_it, paced_s = ranks_on(snapshot), _paced_s(snapshot)
+                on_it, paced_s = ranks_on(snapshot), paced_s_of(snapshot.ranks, snapshot.world_size)
                 latest = _readings(connection, attempt.key, columns, _RECENT_S + paced_s)
                 for uuid, (host, gpu) in snapshot.gpus.items():
                     ranks = [rank for rank in on_it.get(uuid, ()) if not rank.has_ended]
                     yield LiveGpu(host, gpu, run, ranks, *latest.get(uuid, (0.0, {})), paced_s)
-
-
-def _paced_s(snapshot: Snapshot) -> int:
-    interval_s = max((rank.status.interval_s for rank in snapshot.ranks), default=1)
-    return min(interval_s, pacing.LONGEST_INTERVAL_S) + pacing.reading_s(snapshot.world_size) - 2
 
 
 def _readings(

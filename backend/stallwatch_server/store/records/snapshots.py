@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from stallwatch._core import wire
 from stallwatch._core.places import with_stages
-from stallwatch_server.snapshot import Process, Snapshot
+from stallwatch_server.snapshot import Process, Snapshot, paced_s_of
 from stallwatch_server.store import bulk
 from stallwatch_server.store.idle_cache import IdleCache
 from stallwatch_server.store.records import requests
@@ -161,7 +161,8 @@ def load_snapshot(
         if launcher.started_at <= last_heard_at
         and launcher.reported_at.get("ending", math.inf) >= attempt.started_at
     ]
-    series = AttemptSeries(connection, attempt.key, attempt.world_size)
+    paced_s = paced_s_of(ranks, attempt.world_size)
+    series = AttemptSeries(connection, attempt.key, attempt.world_size, paced_s)
     profiles = functools.cache(lambda: requests.profiles(connection, attempt.key))
     return Snapshot(
         attempt.world_size,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -86,7 +87,9 @@ class _Lazy(Mapping[Any, T]):
 class AttemptSeries:
     """Mappings by kind of series. They read from the connection, so it must still be open."""
 
-    def __init__(self, connection: sa.Connection, attempt_key: int, world_size: int = 1) -> None:
+    def __init__(
+        self, connection: sa.Connection, attempt_key: int, world_size: int, paced_s: int
+    ) -> None:
         def kinds() -> list[str]:
             return list(connection.scalars(_KINDS, {"key": attempt_key}))
 
@@ -98,7 +101,8 @@ class AttemptSeries:
         sources = _Lazy(kinds, source)
         is_wide = world_size > pacing.DETAILED_RANKS
         self.windows = _Lazy(
-            lambda: list(sources), lambda k: _latest(connection, sources[k], is_wide)
+            lambda: list(sources),
+            lambda k: replace(_latest(connection, sources[k], is_wide), paced_s=paced_s),
         )
         self.history = _Lazy(lambda: list(sources), lambda k: _history(connection, sources[k]))
 
