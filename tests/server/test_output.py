@@ -81,7 +81,7 @@ def test_hundreds_of_ranks_take_one_row_for_a_line_and_one_line_for_their_bars(s
     lines = printed(*((n, f"step {n % 5}") for n in range(20)))
     batches = [wire.Batch(1, 1, output=lines, unsettled=printed((30, f"{k} it/s"))) for k in keys]
     for half in (slice(100), slice(100, None)):
-        store.writer.store_together(list(map(delivery, keys[half], batches[half]))).result()
+        store.writer.store(*map(delivery, keys[half], batches[half])).result()
     assert count_rows(store, schema.output_lines) == 20
     assert shown(store)[:-1] == [(line.text, *range(200)) for line in lines]
     with store.database.read() as connection:
