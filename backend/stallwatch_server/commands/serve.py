@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import logging
 import socket
@@ -107,6 +108,7 @@ def _check_certificate(settings: Settings) -> None:
 # The writer gives up the GIL hundreds of times in a commit, and each time waits this long to get it
 # back from the rules.
 SWITCH_INTERVAL_S = 0.0005
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def collect_garbage_rarely() -> None:
@@ -115,7 +117,14 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(400_000, 10, 10)
 
 
+def _share_freed_memory() -> None:
+    """glibc would keep for each thread what it has freed, and ours take turns at large arrays."""
+    with contextlib.suppress(AttributeError):  # musl has one heap anyway
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
 def _serve(settings: Settings, background: bool) -> None:
+    _share_freed_memory()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     open_files.raise_limit()
     _check_certificate(settings)
