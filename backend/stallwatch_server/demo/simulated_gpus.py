@@ -70,7 +70,8 @@ class _Device:
     def uuid(self) -> str:
         return f"GPU-simulated-{socket.gethostname()}-{self.index}"
 
-    def read(self, at_s: float = 0.0) -> tuple[Gpu, Row]:
+    def read(self, at_s: float = 0.0, measure: object = None) -> tuple[Gpu, Row]:
+        """``measure`` would ask a relay, which knows only real GPUs."""
         faulty = self.index == FAULTY_RANK
         load = effort = random.uniform(0.92, 0.98)
         if self.job.is_stalled:
