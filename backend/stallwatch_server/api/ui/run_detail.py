@@ -86,8 +86,9 @@ def _detail(
         lost_batches = count_lost_batches(connection, run.key)
         restarted = restarts.latest_restarts(connection, attempts, MAX_RESTARTS)
         series = search.series_kinds(connection, attempt.key) if attempt else {}
-        training = describe_training(connection, attempt, snapshot, state, now)
-    summed_up = verdict(run, state, ranked, lull_of(snapshot, now))
+        lull = lull_of(snapshot, now)
+        training = describe_training(connection, attempt, snapshot, state, lull)
+    summed_up = verdict(run, state, ranked, lull)
     needed = (finding_id, summed_up.finding_id)
     used, first = used_gpus(snapshot), next(iter(snapshot.ranks), None)
     heard_at = max((rank.heard_at for rank in snapshot.ranks), default=run.heard_at)

@@ -119,12 +119,13 @@ def _trend(
         snapshot = load_snapshot(connection, attempt, [])
         steps = attempt and find_series(connection, attempt.key, "steps")
         reading = steps and downsample(connection, steps, [STEP_MS], SPARKLINE_POINTS)
-        training = describe_training(connection, attempt, snapshot, state, now)
+        lull = lull_of(snapshot, now)
+        training = describe_training(connection, attempt, snapshot, state, lull)
     # The first bucket holds the warm-up, which would flatten the rest.
     slowest = np.fmax.reduce(means(reading.columns[STEP_MS]), axis=1)[1:] if reading else []
     sparkline = [round(float(ms), 3) for ms in slowest if np.isfinite(ms)]
     recent_ms = float(np.median(sparkline[-3:])) if sparkline else 0.0
-    gpus, lull = used_gpus(snapshot), lull_of(snapshot, now)
+    gpus = used_gpus(snapshot)
     simulated = any(gpu.simulated for gpu in gpus.values())
     rate = 1000 / recent_ms if recent_ms > 0 and (lull is None or state in ENDED) else None
     trend = Trend(

@@ -12,9 +12,8 @@ from stallwatch._core.columns import Column
 from stallwatch._core.lanes import WorkerLane
 from stallwatch._core.places import Place
 from stallwatch_server.api.lookup import attempt_or_404, run_or_404
-from stallwatch_server.api.replies import Line, Lines, Series, Training
+from stallwatch_server.api.replies import Line, Lines, Series, Training, Verdict
 from stallwatch_server.api.ui.anatomy import STEP_MS, seats_of
-from stallwatch_server.api.ui.lull import lull_of
 from stallwatch_server.api.ui.progress import describe_progress
 from stallwatch_server.api.ui.series import series_of
 from stallwatch_server.api.ui.window import Window
@@ -41,11 +40,11 @@ def describe_training(
     attempt: Attempt | None,
     snapshot: Snapshot,
     state: RunState,
-    now: float,
+    lull: Verdict | None,
 ) -> Training:
     if attempt is None:
         return Training()
-    is_moving = state in ENDED or lull_of(snapshot, now) is None
+    is_moving = state in ENDED or lull is None
     loss = latest_loss(connection, attempt.key)
     # Runs from before the series of non-finite values have only the first such step.
     if loss and (step := first_non_finite(snapshot).get(loss.name, 0)) > loss.step:

@@ -28,7 +28,7 @@ class LiveGpu:
     ranks: list[Process]  # on it, and not ended; ranks also report their hosts' other GPUs
     read_at: float
     readings: dict[Column, float]  # without those that are unknown
-    paced_s: int = 0  # by how much they may be older than usual
+    paced_s: int  # by how much they may be older than usual
 
 
 def gpus_of(snapshot: Snapshot, process: Process) -> list[Gpu]:
