@@ -29,6 +29,11 @@ def synchronised_ms(work):
     return (time.perf_counter() - started) * 1000
 
 
+def fastest_ms(work):
+    """A single timing may include a moment in which the host ran something else."""
+    return min(synchronised_ms(work) for _ in range(10))
+
+
 @functools.cache
 def _cycles_per_ms():
     cycles = 200_000_000

@@ -38,7 +38,7 @@ def test_data_parallel_times_each_replica(train, typical, gpu_count):
         parallel = nn.DataParallel(model, device_ids=[0, min(1, torch.cuda.device_count() - 1)])
         for _ in range(40):
             step(parallel, optimizer, batch).item()
-        report(spin_ms=synchronised_ms(lambda: spin(30)))
+        report(spin_ms=fastest_ms(lambda: spin(30)))
     """)
     assert typical("replicas_used") == 2
     assert typical("scatter_ms") + typical("replicate_ms") + typical("gather_ms") > 0
@@ -59,7 +59,7 @@ def test_under_nccl_the_fast_rank_waits_for_the_slow_one(train, job, server, typ
         from gpu.device import *
 
         model, optimizer, batch = prepare(RANK, forward_ms=10, backward_ms=20 + 40 * RANK)
-        spin_ms = synchronised_ms(lambda: spin(20))
+        spin_ms = fastest_ms(lambda: spin(20))
         dist.init_process_group("nccl")
         model = nn.parallel.DistributedDataParallel(model, device_ids=[RANK])
         for _ in range(50):
