@@ -7,6 +7,7 @@ import itertools
 
 import pytest
 
+from stallwatch._core import wire
 from support.post import Post
 from support.storage import Store
 from support.story import Story
@@ -62,3 +63,24 @@ def test_a_rank_learns_of_a_hang_that_ended_before_its_next_batch(tmp_path, clea
         story.settle()
         ack = story.store.send(story.rank, at=post.now)
         assert (ack.hang, ack.was_hung) == (None, is_just_over)
+
+
+def test_a_launcher_is_not_told_of_a_hang_that_its_new_rank_may_have_ended(tmp_path, cleanup):
+    """A rank names its launcher only after its hello, and a short one ends before the next look."""
+    post = Post(store := cleanup(Store(f"sqlite:///{tmp_path}/test.db")), cleanup)
+    own, other = (
+        store.join(role="launcher", process_id=name, at=post.now) for name in ("own", "other")
+    )
+    story = Story(post, "run")
+    store.send(story.rank, at=post.now, facts=wire.Facts(launcher_id="own"))
+    story.play("hang")
+    assert store.send(own, at=post.now).hang
+    story.kill(exit_code=86, stopped_by="on-hang")
+    story.restart()
+    story.judge.judge_all(post.now)
+    assert not store.send(own, at=post.now).hang
+
+    store.send(story.rank, at=post.now, facts=wire.Facts(launcher_id="other"))
+    story.settle()
+    assert store.send(own, at=post.now).hang  # its ranks were not started again after all
+    assert not store.send(other, at=post.now).hang

@@ -252,8 +252,8 @@ class Link:
     def _take_ack(self, connection: Connection, limit_s: float) -> bool:
         with contextlib.suppress(TimeoutError):
             ack = receive(connection, wire.Ack, limit_s)
+            self._on_ack(ack)  # first: once ``flush`` returns, the answer must have been heard
             self.outbox.acknowledge(ack.seq)
             self.outbox.interval_s = min(ack.interval_s, pacing.LONGEST_INTERVAL_S)
-            self._on_ack(ack)
             return True
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -45,7 +46,8 @@ class HangOrders:
             launcher_ids = {p.id for p in snapshot.launchers if p.started_at <= started_at}
             launcher_ids -= self._named_launchers
         for earlier in self._orders:
-            earlier.launcher_ids = sorted(set(earlier.launcher_ids) - launcher_ids)
+            moved_on = launcher_ids | _launchers_of_newcomers(snapshot)
+            earlier.launcher_ids = sorted(set(earlier.launcher_ids) - moved_on)
         if attempt_key is None:
             return
         if hang is not None and has_recovered(hang, snapshot):
@@ -71,6 +73,13 @@ class HangOrders:
     def as_stored(self) -> dict[str, Any] | None:
         stored = {"hangs": list(map(asdict, self._orders)), "recovered": self._recovered}
         return {name: entries for name, entries in stored.items() if entries} or None
+
+
+def _launchers_of_newcomers(snapshot: Snapshot) -> set[str]:
+    """Until its first batch names one, a rank may belong to any launcher that began before it."""
+    starts = [rank.started_at for rank in snapshot.ranks if "facts" not in rank.reported_at]
+    started_at = max(starts, default=-math.inf)
+    return {launcher.id for launcher in snapshot.launchers if launcher.started_at <= started_at}
 
 
 def _summary(hang: Finding) -> str:
