@@ -31,6 +31,7 @@ WIDTHS = (16, 64, 256, 1024, 4096, 16384, 65536)  # in units of the series' axis
 FOLD_LIMIT_CHUNKS, FOLD_LIMIT_BYTES = 4096, 16 * 2**20
 ROW_BYTES = 80  # about what a row takes beside its data: its other columns and its index entry
 _MAX_LANES_AT_ONCE = 2**14  # counting each column's; more would not fit the CPU's cache
+_MAX_VALUES_AT_ONCE = 2**17  # folding takes several times their memory
 _STORED = bulk.Statement(
     list(rollups.primary_key),
     'SELECT r.width, r."column", r.bucket, r.data FROM incoming AS i CROSS JOIN rollups AS r '
@@ -159,7 +160,8 @@ def _work_out_series(
     rows = packing.unpack(packed.values(), list(target.columns.values()))
     known = np.flatnonzero(np.isfinite(rows.values).any(axis=1)).tolist()
     grown_bytes = sum(ROW_BYTES + len(data) for _, data in packed.values())
-    together, updated = max(_MAX_LANES_AT_ONCE // lanes, 1), []
+    together = max(min(_MAX_LANES_AT_ONCE // lanes, _MAX_VALUES_AT_ONCE // len(rows.x)), 1)
+    updated = []
     for start in range(0, len(known), together):
         columns = known[start : start + together]
         some, replaced_bytes = _fold_columns(connection, target, lanes, rows, columns)
