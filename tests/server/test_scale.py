@@ -118,12 +118,14 @@ def test_a_very_large_jobs_readings_fill_the_seconds_between_them(store):
 
     def read(connection):
         [attempt] = runs.attempts_of(connection, store.run().key)
-        window = load_snapshot(connection, attempt, []).windows["gpu"]
-        return window.x, window.column("power_w")[0]
+        return load_snapshot(connection, attempt, []).windows["gpu"]
 
-    x, power_w = store.read(read)
-    np.testing.assert_array_equal(x, range(16))
-    np.testing.assert_array_equal(power_w, np.repeat([1, 2, np.nan, 4], 4))
+    window, power_w = store.read(read), np.repeat([1, 2, np.nan, 4], 4)
+    np.testing.assert_array_equal(window.x, range(16))
+    np.testing.assert_array_equal(window.column("power_w"), [power_w])
+    for count in (1, 10, 99):
+        np.testing.assert_array_equal(window.last("power_w", count), [power_w[-count:]])
+    np.testing.assert_array_equal(window.last("temperature_c", 2), [[np.nan] * 2])
 
 
 def test_steps_that_were_not_split_count_in_the_proportions_of_those_that_were(store):

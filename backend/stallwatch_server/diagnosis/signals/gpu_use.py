@@ -30,10 +30,10 @@ def lately(
     They end where all lanes have reported. ``every_s`` is for a series that has a reading only
     once a step.
     """
-    if window is None or (end := len(window.x) - window.paced_s) < seconds:
+    if window is None or len(window.x) - window.paced_s < seconds:
         return None
     is_stale = now - window.x[-1] > STALE_S + window.paced_s + every_s
-    return None if is_stale else window.column(name)[:, end - seconds : end]
+    return None if is_stale else window.last(name, seconds + window.paced_s)[:, :seconds]
 
 
 def throttled(snapshot: Snapshot, seconds: int, share: float, now: float) -> dict[str, str] | None:

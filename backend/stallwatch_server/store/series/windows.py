@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ import sqlalchemy as sa
 
 from stallwatch._core import pacing
 from stallwatch._core.lanes import natural_order
-from stallwatch_server.snapshot import TIME_SPAN_S, Window
+from stallwatch_server.snapshot import TIME_SPAN_S, ColumnName, Window
 from stallwatch_server.store.idle_cache import IdleCache
 from stallwatch_server.store.schema import chunks, rollups, series
 from stallwatch_server.store.series import packing
@@ -77,6 +77,9 @@ class _Lazy(Mapping[Any, T]):
             self._loaded[name] = self._load(name)
         return self._loaded[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
@@ -120,6 +123,21 @@ def window_steps(step_s: float, lanes: int) -> int:
 
 def _fewest_steps(lanes: int) -> int:
     return MIN_STEPS // 2 if lanes > HALVED_FROM_LANES else MIN_STEPS
+
+
+def _spread(readings: packing.Floats, first_s: int, end_s: int) -> packing.Floats:
+    """A cell for each second, from readings that each stand for several."""
+    return readings.take(np.arange(first_s, end_s) // pacing.WIDE_READING_S, axis=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SpreadWindow(Window):
+    readings: Mapping[ColumnName, packing.Floats]
+
+    def last(self, name: ColumnName, count: int) -> packing.Floats:
+        if name not in self.readings:
+            return super().last(name, count)
+        return _spread(self.readings[name], max(len(self.x) - count, 0), len(self.x))
 
 
 class _Tail:
@@ -169,10 +187,8 @@ class _Tail:
         x = np.arange(first * slot, self._last_x + 1, dtype=np.float64)
         if slot == 1:
             return Window(self._lanes, x, columns)
-        spread = _Lazy(
-            lambda: list(columns), lambda name: columns[name].repeat(slot, 1)[:, : len(x)]
-        )
-        return Window(self._lanes, x, spread)
+        spread = _Lazy(lambda: list(columns), lambda name: _spread(columns[name], 0, len(x)))
+        return _SpreadWindow(self._lanes, x, spread, readings=columns)
 
     def _wanted_length(self) -> int:
         if self.source.axis != packing.STEP_AXIS or self._end - self._first < self._length:

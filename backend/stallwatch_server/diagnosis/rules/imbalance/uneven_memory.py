@@ -60,7 +60,7 @@ def _caches(snapshot: Snapshot, span_s: int) -> dict[str, _Cache]:
     if window is None or not len(window.x):
         return {}
     reserved, in_use, totals = (
-        window.column(name)[:, -span_s:]
+        window.last(name, span_s)
         for name in ("reserved_mib", "allocated_mib", "allocated_mib_total")
     )
     cached = np.fmax.reduce(reserved, axis=1) - np.fmin.reduce(in_use, axis=1)
