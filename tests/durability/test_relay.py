@@ -8,10 +8,15 @@ import threading
 import psutil
 import pytest
 
+from stallwatch._core import pacing, wire
 from stallwatch._relay.channel import Channel
+from stallwatch_server.store.records import runs
+from stallwatch_server.store.records.snapshots import load_snapshot
+from support.agents import agent, hello
 from support.basics import system_program, wait_for
 from support.driver import install_driver, set_gpu, uuid_of
 from support.jobs import torchrun
+from support.storage import Store
 
 RANKS = 4
 FOUR_RANKS = f"""
@@ -134,6 +139,30 @@ def test_a_very_large_job_waits_for_it_and_summarises_its_readings(job):
 
     job.until(lambda: len(found := times()) > 2 and found[-1] - found[-3] >= 7)
     until_each_rank_goes_on(job)
+
+
+def test_a_huge_job_keeps_the_slowest_pace_of_a_crowded_server(new_server, new_job, cleanup):
+    server, size = new_server(), pacing.HUGE_RANKS + wire.MAX_PROCESSES
+    job = new_job(server).write(FOUR_RANKS).start(monitored=False, SIZE=size)
+    until_relayed(job)
+    store = cleanup(Store(f"sqlite:///{server.home}/stallwatch.db"))
+
+    def intervals_s(connection):
+        [attempt] = runs.attempts_of(connection, store.run(job.name).key)
+        return [rank.status.interval_s for rank in load_snapshot(connection, attempt, []).ranks]
+
+    with contextlib.ExitStack() as crowd:
+        for first in range(0, size, wire.MAX_PROCESSES):
+            host = crowd.enter_context(agent(server)).connection
+            for rank in range(first, first + wire.MAX_PROCESSES):
+                host.send(wire.encode(hello("crowd", rank, size)))
+            for _ in range(wire.MAX_PROCESSES):
+                assert isinstance(wire.decode_from_server(host.recv(60)), wire.Welcome)
+        job.until(lambda: store.read(intervals_s) == [pacing.LONGEST_INTERVAL_S] * RANKS)
+        for _ in range(2):
+            until_each_rank_goes_on(job)
+            assert server.run(job.name)["state"] == "running"
+    job.until(lambda: store.read(intervals_s) == [1] * RANKS)
 
 
 def test_it_reads_the_gpus_and_a_rank_takes_over_from_it(job, tmp_path):
