@@ -29,16 +29,16 @@ def synchronised_ms(work):
     return (time.perf_counter() - started) * 1000
 
 
-def fastest_ms(work):
+def fastest_ms(work, tries=10):
     """A single timing may include a moment in which the host ran something else."""
-    return min(synchronised_ms(work) for _ in range(10))
+    return min(synchronised_ms(work) for _ in range(tries))
 
 
 @functools.cache
 def _cycles_per_ms():
     cycles = 200_000_000
     # The first spins raise the clock from idle.
-    return cycles / min(synchronised_ms(lambda: torch.cuda._sleep(cycles)) for _ in range(4))
+    return cycles / fastest_ms(lambda: torch.cuda._sleep(cycles), tries=4)
 
 
 def spin(ms):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from stallwatch._core.findings import Finding
 from stallwatch._core.wire import MAX_TEXT_CHARS, clip
 from stallwatch_server.diagnosis.rules.hang import has_recovered
-from stallwatch_server.snapshot import Snapshot
+from stallwatch_server.snapshot import Process, Snapshot
 from stallwatch_server.store.records.faults import last_hang
 
 
@@ -42,11 +43,11 @@ class HangOrders:
         launcher_ids = {launcher.id for launcher in snapshot.launchers if launcher.id in named}
         self._named_launchers |= launcher_ids
         if not launcher_ids:  # an older agent does not say
-            started_at = max((rank.started_at for rank in snapshot.ranks), default=0)
-            launcher_ids = {p.id for p in snapshot.launchers if p.started_at <= started_at}
-            launcher_ids -= self._named_launchers
+            launcher_ids = _possible_launchers(snapshot, snapshot.ranks) - self._named_launchers
+        # A rank names its launcher only in its first batch.
+        newcomers = (rank for rank in snapshot.ranks if "facts" not in rank.reported_at)
+        moved_on = launcher_ids | _possible_launchers(snapshot, newcomers)
         for earlier in self._orders:
-            moved_on = launcher_ids | _launchers_of_newcomers(snapshot)
             earlier.launcher_ids = sorted(set(earlier.launcher_ids) - moved_on)
         if attempt_key is None:
             return
@@ -75,10 +76,9 @@ class HangOrders:
         return {name: entries for name, entries in stored.items() if entries} or None
 
 
-def _launchers_of_newcomers(snapshot: Snapshot) -> set[str]:
-    """Until its first batch names one, a rank may belong to any launcher that began before it."""
-    starts = [rank.started_at for rank in snapshot.ranks if "facts" not in rank.reported_at]
-    started_at = max(starts, default=-math.inf)
+def _possible_launchers(snapshot: Snapshot, ranks: Iterable[Process]) -> set[str]:
+    """A rank that names none may belong to any that began before it."""
+    started_at = max((rank.started_at for rank in ranks), default=-math.inf)
     return {launcher.id for launcher in snapshot.launchers if launcher.started_at <= started_at}
 
 

@@ -92,10 +92,10 @@ def _answers(process: Process) -> bool:
 def recent_ms(snapshot: Snapshot, phase: Phase | Literal["gc"]) -> dict[str, float]:
     """By lane, the usual time of the phase, or of all of compute, in the latest steps."""
     window = snapshot.windows["steps"]
-    is_known = np.isfinite(window.column("step_ms")[:, -_RECENT_STEPS:])
-    is_known &= np.isnan(window.column("unsplit_ms")[:, -_RECENT_STEPS:])
+    is_known = np.isfinite(window.last("step_ms", _RECENT_STEPS))
+    is_known &= np.isnan(window.last("unsplit_ms", _RECENT_STEPS))
     spent_ms = sum(
-        np.fmax(window.column(column_of(part))[:, -_RECENT_STEPS:], 0.0)
+        np.fmax(window.last(column_of(part), _RECENT_STEPS), 0.0)
         for part in (phases.COMPUTE if phase in phases.COMPUTE else (phase,))
     )
     means = np.nan_to_num(robust.known_mean(np.where(is_known, spent_ms, np.nan)))
