@@ -20,15 +20,24 @@ function errorOf(status, body) {
   return new Error(typeof said === "string" ? said : `error ${status}`, { cause: status });
 }
 
+let isLeaving = false;
+
+/** Only once: a second navigation starts the first anew, and can crash Chromium's tab. */
+function leaveForSignIn() {
+  if (isLeaving) return;
+  isLeaving = true;
+  // Back may bring this page to life again.
+  addEventListener("pageshow", () => (isLeaving = false), { once: true });
+  const next = location.href.slice(document.baseURI.length);
+  location.assign(address("sign-in", { next }));
+}
+
 /** @param {URL} url @param {RequestInit} options */
 async function request(url, options) {
   const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS), ...options }).catch(
     () => Promise.reject(new Error("the server did not answer")),
   );
-  if (reply.status === 401) {
-    const next = location.href.slice(document.baseURI.length);
-    location.assign(address("sign-in", { next }));
-  }
+  if (reply.status === 401) leaveForSignIn();
   const body = await reply.json().catch(() => undefined);
   if (!reply.ok) throw errorOf(reply.status, body);
   if (body === undefined && !options.method) throw new Error("the server's answer was cut short");

@@ -67,6 +67,21 @@ def test_a_session_that_runs_out_comes_back_to_the_open_page(site, browser):
         assert other.url == f"{site.url}/gpus"
 
 
+def test_a_page_sets_out_for_sign_in_once_however_many_requests_are_refused(site, browser):
+    refused_twice = """async () => {
+        let count = 0;
+        navigation.addEventListener("navigate", (event) => (count++, event.preventDefault()));
+        const { getOnce } = await import("./static/lib/requests.js");
+        await expire();
+        for (const _ of [1, 2]) await getOnce("api/v1/runs").catch(() => {});
+        return count;
+    }"""
+    with visit(browser, f"{site.url}/explain", site.token) as tab:
+        tab.get_by_role("button", name="Sign out").wait_for()
+        tab.expose_function("expire", lambda: site.expire().rowcount)
+        assert tab.evaluate(refused_twice) == 1
+
+
 @pytest.mark.parametrize("lost", ["session", "cookie"])
 def test_signing_out_of_an_expired_session_leads_to_the_sign_in_page(site, browser, lost):
     with visit(browser, f"{site.url}/explain", site.token) as tab:
