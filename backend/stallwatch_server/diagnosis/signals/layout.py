@@ -26,7 +26,7 @@ def own_work_ms(window: Window) -> Floats:
 def rows_by_model(snapshot: Snapshot, window: Window) -> list[list[int]]:
     """Ranks of one role: a whole pipeline, or those that take one model through the same phases."""
     forward, backward = (
-        np.count_nonzero(window.column(column_of(phase))[:, -64:] > 0, axis=1).astype(bool).tolist()
+        np.count_nonzero(window.last(column_of(phase), 64) > 0, axis=1).astype(bool).tolist()
         for phase in ("forward", "backward")
     )
     models: dict[object, list[int]] = {}
