@@ -1,3 +1,4 @@
+import itertools
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +42,41 @@ def test_a_newer_file_keeps_every_byte(tmp_path, cleanup):
     with pytest.raises(DatabaseError, match="newer Stallwatch"):
         Database(f"sqlite:///{file}")
     assert file.read_bytes() == before
+
+
+@pytest.fixture
+def contested(tmp_path, cleanup, monkeypatch):
+    """A new file that a second server locks for the first few tries to switch it to WAL."""
+
+    def contest(tries):
+        other = cleanup(sqlite3.connect(tmp_path / "new.db", isolation_level=None))
+        configure, count = sqlite_setup._on_connect, itertools.count()
+
+        def interfere(statement):
+            if "journal_mode=WAL" in statement:
+                other.rollback()
+                if next(count) < tries:
+                    other.execute("BEGIN IMMEDIATE")
+
+        def traced(connection, record):
+            configure(connection, record)
+            connection.set_trace_callback(interfere)
+
+        monkeypatch.setattr(sqlite_setup, "_on_connect", traced)
+        return f"sqlite:///{tmp_path}/new.db"
+
+    return contest
+
+
+def test_a_server_waits_for_another_that_opens_the_same_new_file(contested, cleanup):
+    with cleanup(Database(contested(tries=3))).read() as connection:
+        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+
+
+def test_a_new_file_that_stays_locked_gets_a_clear_error(contested, monkeypatch):
+    monkeypatch.setattr(sqlite_setup, "_LOCK_WAIT_S", 0)
+    with pytest.raises(DatabaseError, match=r"cannot open .*new\.db: database is locked"):
+        Database(contested(tries=1))
 
 
 def test_charts_equal_the_raw_data_whether_folded_or_not(store):

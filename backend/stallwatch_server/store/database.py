@@ -88,8 +88,7 @@ class Database:
             command.upgrade(config, "head")
         if not self.has_parallel_writers:
             # This changes the file, so it waits until the file is known to be ours.
-            with contextlib.closing(self._write_engine.raw_connection()) as outside_transactions:
-                outside_transactions.cursor().execute("PRAGMA journal_mode=WAL")
+            sqlite_setup.switch_to_wal(self._write_engine)
 
     @contextlib.contextmanager
     def read(self) -> Iterator[sa.Connection]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sqlite3
+import time
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,7 +12,9 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
 OLDEST = (3, 26)  # as in RHEL 8
 _MANY_VARIABLES_SINCE = (3, 32)  # before, a statement may be limited to 999
-_PRAGMAS = ("busy_timeout=30000", "synchronous=FULL", "foreign_keys=ON")
+_LOCK_WAIT_S = 30
+_RETRY_S = 0.02
+_PRAGMAS = (f"busy_timeout={_LOCK_WAIT_S * 1000}", "synchronous=FULL", "foreign_keys=ON")
 _WRITER_CACHE_KIB = 32_768  # the rows that each commit updates, for some 16,000 ranks
 
 
@@ -37,6 +41,21 @@ def prepare_for_writes(engine: sa.Engine) -> None:
 
 def forbid_writes(engine: sa.Engine) -> None:
     sa.event.listen(engine, "connect", lambda driver, _: driver.execute("PRAGMA query_only=ON"))
+
+
+def switch_to_wal(engine: sa.Engine) -> None:
+    """SQLite does not wait here for another writer, such as a server that starts with this one."""
+    deadline = time.monotonic() + _LOCK_WAIT_S
+    with contextlib.closing(engine.raw_connection()) as outside_transactions:
+        while True:
+            try:
+                outside_transactions.cursor().execute("PRAGMA journal_mode=WAL")
+                return
+            except sqlite3.Error as error:
+                # Errors have no code before Python 3.11.
+                if "locked" not in str(error) or time.monotonic() >= deadline:
+                    raise sa.exc.OperationalError(None, None, error) from error
+            time.sleep(_RETRY_S)
 
 
 def _on_connect(driver_connection: Any, record: object) -> None:
