@@ -64,6 +64,7 @@ def until_relayed(job, other_than=None):
         found = connected(job)
         return len(found) == 1 and found[0] != other_than and found[0] in relays(job) and found[0]
 
+    job.until(lambda: job.server.run(job.name))  # a connection comes before its run is stored
     return job.until(only_the_relay)
 
 
@@ -130,10 +131,8 @@ def test_a_very_large_job_waits_for_it_and_summarises_its_readings(job):
 
     def times():
         path = f"/api/ui/runs/{job.name}/series/process"
-        series = (
-            job.server.get(path, column="rss_mib", only="0") if job.server.run(job.name) else {}
-        )
-        lines = series.get("columns", {}).get("rss_mib", {}).get("lines", [])
+        series = job.server.get(path, column="rss_mib", only="0")
+        lines = series["columns"].get("rss_mib", {}).get("lines", [])
         pairs = zip(series["times"], lines[0]["mean"], strict=True) if lines else ()
         return [time for time, value in pairs if value is not None]
 
@@ -149,7 +148,8 @@ def test_a_huge_job_keeps_the_slowest_pace_of_a_crowded_server(new_server, new_j
 
     def intervals_s(connection):
         [attempt] = runs.attempts_of(connection, store.run(job.name).key)
-        return [rank.status.interval_s for rank in load_snapshot(connection, attempt, []).ranks]
+        ranks = load_snapshot(connection, attempt, []).ranks
+        return [rank.status.interval_s for rank in ranks if rank.status]
 
     with contextlib.ExitStack() as crowd:
         for first in range(0, size, wire.MAX_PROCESSES):
@@ -175,9 +175,10 @@ def test_it_reads_the_gpus_and_a_rank_takes_over_from_it(job, tmp_path):
         path = f"/api/ui/runs/{job.name}/series/gpu"
 
         def lines():
-            return job.server.get(path, column="power_w", only=uuid_of(1))["columns"]["power_w"]
+            columns = job.server.get(path, column="power_w", only=uuid_of(1))["columns"]
+            return columns["power_w"]["lines"] if columns else []  # none before the first reading
 
-        job.until(lambda: any(power_w in line["high"] for line in lines()["lines"]))
+        job.until(lambda: any(power_w in line["high"] for line in lines()))
 
     job.until(lambda: any("libnvidia-ml" in part.path for part in relay.memory_maps()))
     until_read(300)
